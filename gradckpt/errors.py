@@ -1,0 +1,54 @@
+"""The one exception that gradckpt refuses with, and the place in the user's code that it points to."""
+
+import linecache
+import os
+import sysconfig
+import traceback
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A line of the user's code, and the path of the module that was running it."""
+
+    file: str = ""
+    line: int = 0
+    module: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else ""
+
+    def __str__(self) -> str:
+        heading = ", ".join(filter(None, [self.place, self.module and f"in {self.module}"]))
+        code = linecache.getline(self.file, self.line).strip()
+        return f"{heading}\n    {code}" if code else heading
+
+
+class GradckptError(RuntimeError):
+    """A refusal: what went wrong, where in the user's code, and what to do next."""
+
+    def __init__(self, cause: str, *, origin: Origin | None = None, detail: str = "", hint: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.origin, self.detail, self.hint = cause, origin, detail, hint
+
+    def __str__(self) -> str:
+        lines = [self.cause, *(f"  {line}" for line in [str(self.origin or ""), *self.detail.splitlines()] if line)]
+        return "\n".join(lines) + (f"\n\nhint: {self.hint}" if self.hint else "")
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    """Whether `file` is the model's own code or a model library's, as opposed to Python's, torch's or ours."""
+    specs = filter(None, map(find_spec, ["torch", "gradckpt", "gradckpt_cli"]))
+    if file.startswith(("<frozen", *(os.path.dirname(spec.origin or "") + os.sep for spec in specs))):
+        return False
+    return "site-packages" in file or not file.startswith(sysconfig.get_path("stdlib") + os.sep)
+
+
+def origin_of(error: BaseException) -> Origin | None:
+    """The innermost line of the user's code that `error` passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
+    return Origin(frames[-1].filename, frames[-1].lineno or 0) if frames else None
