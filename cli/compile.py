@@ -1,0 +1,79 @@
+"""The compile command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gradckpt.errors import GradckptError
+from gradckpt.files import check_writable, is_generated_python, write_file
+from gradckpt.units import parse_budget, parse_bytes, parse_slowdown
+
+from . import options
+from .recipe import recipe_for
+
+
+def compile_command(
+    model: options.ModelArgument,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE", help="Default: <MODEL's stem>_ckpt.py in this folder.")
+    ] = None,
+    inputs: options.InputOption = None,
+    budget: options.BudgetOption = None,
+    slowdown: options.SlowdownOption = None,
+    reserve: options.ReserveOption = None,
+    backward: options.BackwardOption = "scheduled",
+    kernels: options.KernelsOption = "auto",
+    args: options.ArgOption = None,
+    weights: options.WeightsOption = None,
+    device: options.DeviceOption = None,
+    amp: options.AmpOption = None,
+    channels_last: options.ChannelsLastOption = None,
+) -> None:
+    """Write a module that trains MODEL in less memory.
+
+    With neither --budget nor --slowdown, it takes the knee of the memory-time curve.
+
+    \b
+    Examples:
+      gradckpt compile model.py --input 32x3x224x224 --budget 25%
+      gradckpt compile model.py:Net --arg num_classes=10 --slowdown 10%
+      gradckpt compile timm:resnet50 --device cuda --amp --channels-last
+
+    \b
+    Then train as before:
+      from model_ckpt import Checkpointed
+      model = Checkpointed(model)
+    """
+    # Whatever can be refused without torch is refused before the seconds that importing it takes.
+    for parse, typed in [(parse_budget, budget), (parse_slowdown, slowdown)]:
+        if typed is not None:
+            parse(typed)
+    reserve_bytes = None if reserve is None else parse_bytes(reserve)
+    recipe = recipe_for(model).with_options(
+        args=args, inputs=inputs, device=device, amp=amp, channels_last=channels_last
+    )
+    output = output or Path(f"{recipe.model.importable_stem}_ckpt.py")
+    check_writable({output: is_generated_python})
+    if output.suffix != ".py":
+        raise GradckptError(f"Python could not import {output}", hint="give -o a name that ends in .py")
+
+    from gradckpt.compiler import compile_source
+
+    from .loading import load
+
+    loaded = load(recipe, weights)
+    with loaded.autocast():
+        compilation = compile_source(
+            loaded.model,
+            loaded.args,
+            loaded.kwargs,
+            budget=budget,
+            slowdown=slowdown,
+            backward=backward,
+            kernels=kernels,
+            reserve=reserve_bytes,
+            made_from=loaded.recipe.made_from(output),
+        )
+    write_file(output, compilation.source, is_generated_python)
+    print(f"Wrote     {output}\n\n{compilation.summary}")
