@@ -1,9 +1,7 @@
 """Make the model's inputs, from --input or from the examples in its file."""
 
-import copy
-import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from torch import nn
 
 from gradckpt.errors import GradckptError
+from gradckpt.nested import Flattened
 
 from .input_spec import InputSpec, check_input_bytes
 from .user_code import running_user_code
@@ -32,9 +31,7 @@ def make_inputs(specs: tuple[InputSpec, ...], module: ModuleType, model: nn.Modu
         kwargs |= _example(module, "example_kwargs", {})
         args += tuple(random_tensor(spec, model) for spec in specs if not spec.name)
         kwargs |= {spec.name: random_tensor(spec, model) for spec in specs if spec.name}
-    sizes: list[int] = []
-    map_tensors(lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), (args, kwargs))
-    check_input_bytes(sum(sizes))
+    check_input_bytes(sum(tensor.numel() * tensor.element_size() for tensor in Flattened((args, kwargs)).tensors))
     signature = inspect.signature(model.forward)
     try:
         signature.bind(*args, **kwargs)
@@ -52,24 +49,6 @@ def random_tensor(spec: InputSpec, model: nn.Module) -> torch.Tensor:
     if dtype.is_floating_point:
         return torch.randn(spec.shape, dtype=dtype)
     return torch.randint(spec.count or _DEFAULT_COUNT, spec.shape, dtype=dtype)
-
-
-def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """A copy of `value` with `change` applied to each tensor in it."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        items = [map_tensors(change, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = map_tensors(change, item)
-        return changed
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{name: map_tensors(change, getattr(value, name)) for name in names})
-    return value
 
 
 def _example(module: ModuleType, name: str, default: Any) -> Any:

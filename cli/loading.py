@@ -7,9 +7,7 @@ with loaded.autocast():
 """
 
 import itertools
-import sys
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +15,13 @@ import torch
 from torch import nn
 
 from gradckpt.errors import GradckptError
+from gradckpt.log import log
+from gradckpt.nested import Flattened
 
 from .building import build_model, name_model
 from .image_input import guess_image_input
 from .importing import hiding_our_arguments, import_source
-from .inputs import has_examples, make_inputs, map_tensors
+from .inputs import has_examples, make_inputs
 from .recipe import Recipe
 from .user_code import running_user_code
 from .weights import load_weights
@@ -47,7 +47,7 @@ def load(recipe: Recipe, weights: Path | None = None) -> Loaded:
         module = import_source(recipe.model)
         name = name_model(recipe.model, module, recipe.constructor_args)
         if name != recipe.model and name.name != "build":
-            _tell(f"Found     {name}")
+            log.info(f"Found     {name}")
         model = build_model(name, module, recipe.constructor_args)
         if weights:
             load_weights(model, weights)
@@ -59,10 +59,10 @@ def load(recipe: Recipe, weights: Path | None = None) -> Loaded:
         specs = recipe.inputs
         if not specs and not has_examples(module):
             specs = (guess_image_input(model),)
-            _tell(f"Assumed   --input {specs[0]}; pass the shape you use if it differs")
-        inputs = make_inputs(specs, module, model)
+            log.info(f"Assumed   --input {specs[0]}; pass the shape you use if it differs")
+        inputs = Flattened(make_inputs(specs, module, model))
     with running_user_code(f"moving the inputs to {device}"):
-        args, kwargs = map_tensors(partial(_place, device=device, channels_last=recipe.channels_last), inputs)
+        args, kwargs = inputs.rebuild(_place(tensor, device, recipe.channels_last) for tensor in inputs.tensors)
     return Loaded(model, args, kwargs, device, replace(recipe, model=name, inputs=specs, device=str(device)))
 
 
@@ -82,7 +82,3 @@ def _place(tensor: torch.Tensor, device: torch.device, channels_last: bool) -> t
     layout = torch.channels_last if channels_last and tensor.dim() == 4 else torch.preserve_format
     placed = tensor.to(device, memory_format=layout)
     return tensor if placed is tensor else placed.detach().requires_grad_(tensor.requires_grad)
-
-
-def _tell(line: str) -> None:
-    print(line, file=sys.stderr)

@@ -117,8 +117,7 @@ def _parse_value(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
-        # On its own, "run#2" would be cut short at what Python takes for a comment.
-        (value,) = ast.literal_eval(f"[({text})]") if text else [text]
+        # Without the brackets, "run#2" would be cut short at what Python takes for a comment.
+        return ast.literal_eval(f"({text})") if text else text
     except (SyntaxError, TypeError, ValueError):
         return text
-    return value
