@@ -25,10 +25,8 @@ def name_model(model: ModelName, module: ModuleType, args: dict[str, Any]) -> Mo
         return model
     choices = [replace(model, name=name) for name in candidate_names(module, args)]
     if not choices:
-        raise GradckptError(
-            f"found no model in {model}",
-            hint=f"add a function build() that returns it, or name a class, function or instance: {model}:NAME",
-        )
+        or_build = ", or add a function build() that returns it" if model.file else ""
+        raise GradckptError(f"found no model in {model}", hint=f"name it, as in {model}:NAME{or_build}")
     if len(choices) > 1:
         raise GradckptError(
             f"{model} has {len(choices)} candidates for the model",
@@ -43,13 +41,13 @@ def build_model(model: ModelName, module: ModuleType, args: dict[str, Any]) -> n
     if isinstance(found, nn.Module) and args:
         raise GradckptError(f"{model} is already built, so it takes no --arg", hint="name its class, or drop --arg")
     if callable(found) and not isinstance(found, nn.Module):
-        _check_arguments(model, found, args)
         with running_user_code(f"building {model}"):
+            _check_arguments(model, found, args)
             found = found(**args)
     if not isinstance(found, nn.Module):
         raise GradckptError(
-            f"{model} gives a {type(found).__name__}, not a torch.nn.Module",
-            hint="name a module, its class, or a function that returns one",
+            f"{model} gives an object of type {type(found).__name__}, not a torch.nn.Module",
+            hint="name the model, its class, or a function that returns one",
         )
     # from_pretrained leaves a model wholly in eval mode; a mix of modes is the author's choice.
     if not any(part.training for part in found.modules()):

@@ -18,7 +18,8 @@ def candidate_names(module: ModuleType, args: dict[str, Any]) -> list[str]:
     values = vars(module)
     if callable(values.get("build")):
         return ["build"]
-    tree = ast.parse(Path(module.__file__).read_bytes()) if module.__file__ else ast.Module([], [])
+    file = Path(values.get("__file__") or "")
+    tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
     classes = {
         name: value
         for name, value in values.items()
@@ -29,7 +30,9 @@ def candidate_names(module: ModuleType, args: dict[str, Any]) -> list[str]:
     tops = [name for name in classes if name not in parts and not name.endswith(("Loss", "Criterion"))]
     instances = [name for name in _outermost_instances(values) if name not in parts]
     if instances and not args:
-        return instances
+        # An instance made only of other files' classes may be a teacher or a backbone, beside the real model.
+        is_home_made = any(type(part) in classes.values() for name in instances for part in values[name].modules())
+        return instances if is_home_made else instances + tops
     if len(tops) == 1 and _accepts(classes[tops[0]], args):
         return tops
     functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in parts]

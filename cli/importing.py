@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
@@ -23,11 +23,12 @@ def import_source(model: ModelName) -> ModuleType:
 
 
 @contextmanager
-def hiding_our_arguments(model: ModelName) -> Iterator[None]:
-    """Let a model's file that parses the command line get its own defaults."""
+def as_own_script(model: ModelName) -> Iterator[None]:
+    """Let a model's file parse an empty command line and change folder, without disturbing the command."""
     ours, sys.argv = sys.argv, [model.source]
     try:
-        yield
+        with chdir(os.getcwd()):
+            yield
     finally:
         sys.argv = ours
 
@@ -39,7 +40,7 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        hint = f"`pip install {name.split('.')[0]}`" if error.name in ["timm", "torchvision"] else FORMS_HINT
+        hint = f"pip install {error.name}" if error.name in ["timm", "torchvision"] else FORMS_HINT
         raise GradckptError(f"there is no module named {error.name}", hint=hint) from error
 
 

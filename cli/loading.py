@@ -20,7 +20,7 @@ from gradckpt.nested import Flattened
 
 from .building import build_model, name_model
 from .image_input import guess_image_input
-from .importing import hiding_our_arguments, import_source
+from .importing import as_own_script, import_source
 from .inputs import has_examples, make_inputs
 from .recipe import Recipe
 from .user_code import running_user_code
@@ -41,9 +41,10 @@ class Loaded:
 
 def load(recipe: Recipe, weights: Path | None = None) -> Loaded:
     asked_device = _parse_device(recipe.device) if recipe.device else None
+    weights = weights and weights.absolute()
     # The same command then checks the same numbers.
     torch.manual_seed(0)
-    with hiding_our_arguments(recipe.model):
+    with as_own_script(recipe.model):
         module = import_source(recipe.model)
         name = name_model(recipe.model, module, recipe.constructor_args)
         if name != recipe.model and name.name != "build":
@@ -52,6 +53,8 @@ def load(recipe: Recipe, weights: Path | None = None) -> Loaded:
         if weights:
             load_weights(model, weights)
         device = asked_device or _device_of(model)
+        if not asked_device and device.type == "cpu" and torch.cuda.is_available():
+            log.info("Assumed   --device cpu; pass --device cuda to use the GPU")
         with running_user_code(f"moving the model to {device}"):
             model.to(device)
             if recipe.channels_last:

@@ -1,8 +1,10 @@
 """Model files as people write them."""
 
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from test_cli_support import EXAMPLE, NET
 
 from gradckpt import GradckptError
@@ -49,6 +51,7 @@ def test_the_model_is_found(workspace, rest, name):
         ([NET, "class Critic(nn.Module): pass"], ["Net", "Critic"]),
         ([NET, "class Wide(Net): pass"], ["Net", "Wide"]),
         ([NET, "student, teacher = Net(), Net()"], ["student", "teacher"]),
+        ([NET, "teacher = nn.Linear(2, 2)"], ["teacher", "Net"]),
         ([RESNETS], ["resnet18", "resnet50"]),
     ],
 )
@@ -126,6 +129,15 @@ def test_a_file_named_like_a_library_does_not_replace_it(workspace):
     assert hasattr(sys.modules["inspect"], "signature")
 
 
+def test_a_file_that_changes_folder_does_not_move_the_command(workspace):
+    workspace.write("src/model.py", NET, EXAMPLE, "import os; os.chdir(os.path.dirname(__file__))")
+    model = workspace.load("src/model.py").model
+    model.head.bias.data.fill_(7)
+    torch.save(model.state_dict(), workspace.folder / "best.pt")
+    assert workspace.load("src/model.py", weights="best.pt").model.head.bias[0] == 7
+    assert Path.cwd() == workspace.folder
+
+
 def test_only_a_wholly_eval_model_is_put_in_train_mode(workspace):
     frozen = "def frozen():\n net = Net(); net.blocks.eval(); return net"
     workspace.write("model.py", NET, EXAMPLE, "def build(): return Net().eval()", frozen)
@@ -157,6 +169,7 @@ def test_a_failure_shows_the_users_line(workspace, line, cause):
     [
         ("absent.py", [], "cannot read absent.py: No such file"),
         ("empty.py", [], "found no model in empty.py"),
+        ("sys", [], "found no model in sys"),
         ("notes.txt", [], "not a .py file"),
         ("resnet50", [], "no module named resnet50"),
         ("model.py:net", [], "did you mean Net"),
@@ -164,7 +177,7 @@ def test_a_failure_shows_the_users_line(workspace, line, cause):
         ("model.py:Block", [], "missing a required argument: 'width'"),
         ("model.py", ["classes=3"], "unexpected keyword argument 'classes'\n  It takes: num_classes, depth"),
         ("model.py", ["10"], "NAME=VALUE"),
-        ("model.py:example_inputs", [], "gives a tuple, not a torch.nn.Module"),
+        ("model.py:example_inputs", [], "type tuple, not a torch.nn.Module"),
     ],
 )
 def test_a_wrong_model_is_explained(workspace, model, args, message):
