@@ -1,0 +1,70 @@
+"""Measurements kept between runs, one append-only file for each kind of machine."""
+
+import contextlib
+import hashlib
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+
+import gradckpt
+from gradckpt import torch_private
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
+
+
+def kernel_settings() -> tuple:
+    """The switches that change which kernels torch picks, and so their workspaces and their rounding."""
+    return (
+        torch.get_num_threads(),
+        torch.backends.mkldnn.enabled,
+        torch_private.cudnn_flags(),
+        torch_private.precision_flags(),
+    )
+
+
+def machine_key(device: torch.device) -> str:
+    """Equal wherever measurements carry over."""
+    if device.type == "cuda":
+        hardware: list = [torch.cuda.get_device_name(device), torch.backends.cudnn.version()]
+    else:
+        hardware = [sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()]
+    return digest(repr([str(torch.__version__), device.type, hardware, kernel_settings()]))
+
+
+class Cache:
+    """Each line is appended whole and carries a checksum, so a crash or a second writer costs only a remeasurement."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: dict[str, Any] = {}
+        with contextlib.suppress(OSError):
+            for line in path.read_text(errors="replace").splitlines():
+                checksum, _, entry = line.partition(" ")
+                if checksum == digest(entry):
+                    self.entries.update(json.loads(entry))
+
+    def get(self, key: str) -> Any:
+        return self.entries.get(digest(key))
+
+    def put(self, key: str, value: Any) -> None:
+        self.entries[digest(key)] = value
+        entry = json.dumps({digest(key): value})
+        with contextlib.suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as file:
+                file.write(f"\n{digest(entry)} {entry}")
+
+
+_open_cache = cache(Cache)
+
+
+def cache_for(device: torch.device) -> Cache:
+    folder = os.environ.get("GRADCKPT_CACHE_DIR") or platformdirs.user_cache_dir("gradckpt")
+    return _open_cache(Path(folder, f"{gradckpt.__version__}-{machine_key(device)}.measurements"))

@@ -1,0 +1,141 @@
+"""Ties a graph to a live model: checks what the trace assumed, gathers `input_vars`, and hands results back."""
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gradckpt import torch_private
+from gradckpt.errors import GradckptError
+from gradckpt.measure.cache import kernel_settings
+from gradckpt.nested import SCALARS, Flattened
+
+AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+def autocast_state() -> tuple[torch.dtype | None, ...]:
+    return tuple(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in AUTOCAST_DEVICES)
+
+
+def ambient_state() -> Hashable:
+    """The global switches that decide which ops eager runs."""
+    attention = torch.backends.cuda
+    return (
+        autocast_state(),
+        torch.is_autocast_cache_enabled(),
+        torch.get_default_dtype(),
+        kernel_settings(),
+        attention.flash_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.cudnn_sdp_enabled(),
+        torch_private.distributions_validate(),
+        *(len(user_hooks(table)) and tuple(user_hooks(table)) for table in torch_private.GLOBAL_HOOK_TABLES),
+    )
+
+
+def user_hooks(table: dict[int, Callable]) -> dict[int, Callable]:
+    """The global hooks that are not torch's own, which only observe (FlopCounterMode installs some)."""
+    return {key: hook for key, hook in table.items() if not getattr(hook, "__module__", "").startswith("torch.")}
+
+
+def describe_tensors(tensors: Sequence[torch.Tensor]) -> list:
+    """All that a graph assumes of its tensors, including which of them are the same object."""
+    places = dict(zip(map(id, tensors), itertools.count()))
+    return [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, places[id(t)]) for t in tensors]
+
+
+def _equivalent(now: Any, before: Any) -> bool:
+    if now is before or type(now) is not type(before):
+        return now is before
+    if isinstance(now, tuple):
+        return len(now) == len(before) and all(map(_equivalent, now, before))
+    return isinstance(now, SCALARS) and repr(now) == repr(before)
+
+
+@dataclass
+class Places:
+    """Positions in dicts and lists, read all at once."""
+
+    holders: list[Any] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)
+
+    def add(self, holder: Any, key: Any) -> None:
+        self.holders.append(holder)
+        self.keys.append(key)
+
+    def read(self) -> list[Any]:
+        return list(map(operator.getitem, self.holders, self.keys))
+
+
+@dataclass
+class Guard:
+    """The Python values that the model's code read while it was traced."""
+
+    places: Places = field(default_factory=Places)
+    values: list[Any] = field(default_factory=list)
+    containers: list[Any] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    checks: list[Callable[[], bool]] = field(default_factory=list)
+
+    def holds(self) -> bool:
+        if list(map(len, self.containers)) != self.lengths:
+            return False
+        now = self.places.read()
+        unchanged = all(map(operator.is_, now, self.values)) or all(map(_equivalent, now, self.values))
+        return unchanged and all(check() for check in self.checks)
+
+
+@dataclass
+class Binding:
+    """The *known* tensors of a call are its inputs, then those at `slots`, then `constants`."""
+
+    guard: Guard
+    slots: Places
+    constants: list[Any]
+    description: list
+    input_vars: list[int]  # positions among the known tensors
+    written_inputs: list[int]
+    results: Flattened  # the forward's result and the values that it stores, around dummy tensors
+    result_sources: list[int]  # for each of those tensors, a position among the known ones or, after them, an output
+    stores: list[Callable[[list[Any], Any], None]]
+
+    def known(self, inputs: list[torch.Tensor]) -> list[Any] | None:
+        """The known tensors, or None if the graph does not hold for this call."""
+        try:
+            tensors = inputs + self.slots.read()
+            if describe_tensors(tensors) != self.description or not self.guard.holds():
+                return None
+        except (LookupError, AttributeError, ValueError):
+            return None  # something was deleted, or is no longer a tensor
+        for index in self.written_inputs:
+            refuse_if_shared(inputs[index], tensors, "an input")
+        return tensors + self.constants
+
+    def finish(self, known: list[Any], outputs: Sequence[torch.Tensor]) -> Any:
+        """Makes the forward's assignments, and returns its result."""
+        everything = [*known, *outputs]
+        if not self.stores and isinstance(self.results.value[0], torch.Tensor):
+            return everything[self.result_sources[0]]
+        result, *stored = self.results.rebuild(everything[source] for source in self.result_sources)
+        for store, value in zip(self.stores, stored):
+            store(known, value)
+        return result
+
+
+def refuse_if_shared(written: torch.Tensor, tensors: Sequence[torch.Tensor], name: str) -> None:
+    def extent(tensor: torch.Tensor) -> range:
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+        return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel()))
+
+    mine = extent(written)
+    for other in tensors:
+        if other is not written and other.device == written.device:
+            theirs = extent(other)
+            if max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+                raise GradckptError(
+                    f"the model changes {name} in place, and another of its tensors shares that memory",
+                    hint="give it memory of its own with .clone()",
+                )

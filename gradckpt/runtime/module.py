@@ -1,0 +1,5 @@
+"""The drop-in module that a generated file subclasses."""
+
+import contextlib
+
+running_originals = contextlib.nullcontext

@@ -1,0 +1,128 @@
+"""Every private torch API that gradckpt calls. A new torch release is checked against this file first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+
+DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+GLOBAL_HOOK_TABLES: tuple[dict[int, Callable], ...] = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+)
+# What nn.Module keeps in an instance's __dict__: tables of tensors, children and hooks.
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+TENSOR_TABLES = {"_parameters": "parameter", "_buffers": "buffer"}
+CHILD_TABLE = "_modules"
+
+without_dispatch_modes = _disable_current_modes
+without_autocast = torch._C._DisableAutocast
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+next_autograd_number = torch.autograd._get_sequence_nr
+is_profiling = torch.autograd._profiler_enabled
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def running_autograd_number() -> int | None:
+    """The number that the autograd node now running was given during forward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def distributions_validate() -> bool:
+    return torch.distributions.Distribution._validate_args
+
+
+def check_version(tensor: torch.Tensor, expected: int) -> None:
+    if version_of(tensor) != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"[{tensor.type()} {list(tensor.shape)}] is at version {version_of(tensor)}; expected version {expected}"
+        )
+
+
+def cudnn_flags() -> tuple[bool, bool, bool, bool]:
+    """The last four arguments of `torch._convolution`, as `torch.convolution` would pass them now."""
+    return (
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+    )
+
+
+def precision_flags() -> tuple[str, ...]:
+    pairs = [("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv")]
+    return tuple(torch._C._get_fp32_precision_getter(*pair) for pair in pairs)
+
+
+@contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """Yields a list that ends up holding each allocation (positive) and release (negative), in bytes, in order.
+
+    The legacy profiler is per thread and starts in microseconds, where Kineto is per process and slow to start.
+    """
+    from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+    changes: list[int] = []
+    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads: Any = torch.autograd._disable_profiler_legacy()
+        events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+        events.sort(key=lambda event: event.start_us())
+        changes += [event.cpu_memory_usage() for event in events]
+
+
+def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) -> Callable:
+    """Compiles `function` for exactly these shapes. Unlike torch.compile, the result checks no guards."""
+    import torch._inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    options = {
+        "layout_optimization": False,
+        "comprehensive_padding": False,
+        "size_asserts": False,
+        # A replay then rounds as the first pass did, however the two were grouped into kernels.
+        "emulate_precision_casts": True,
+    }
+    with without_dispatch_modes(), torch.no_grad():
+        examples = [example.detach() for example in examples]
+        graph = make_fx(function, tracing_mode="fake")(*examples)
+        return torch._inductor.compile(graph, examples, options)

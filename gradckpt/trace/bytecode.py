@@ -1,0 +1,34 @@
+"""The names that a piece of Python code reads and writes."""
+
+import dis
+import itertools
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType
+
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
+_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "DELETE_ATTR")
+
+
+@dataclass
+class Names:
+    read: set[str] = field(default_factory=set)
+    written: dict[str, int] = field(default_factory=dict)  # with the line
+    globals: set[str] = field(default_factory=set)
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    # Any string may be an argument of getattr.
+    names = Names(read={constant for constant in code.co_consts if isinstance(constant, str)})
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for instruction, following in itertools.pairwise(instructions):
+        appends = following.opname in _LOADS[:2] and following.argval == "append"
+        if instruction.opname in _STORES or (appends and instruction.opname in _LOADS):
+            line = instruction.positions and instruction.positions.lineno
+            names.written.setdefault(instruction.argval, line or code.co_firstlineno)
+        elif instruction.opname in _LOADS:
+            names.read.add(instruction.argval)
+        if instruction.opname.endswith("_GLOBAL"):
+            names.globals.add(instruction.argval)
+    return names

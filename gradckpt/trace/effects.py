@@ -1,0 +1,176 @@
+"""Sorts what the watcher saw: what was read becomes a guard, what was written becomes a store, the rest is refused."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+from torch.fx import Graph
+
+from gradckpt.errors import GradckptError, Origin
+from gradckpt.nested import Flattened
+from gradckpt.runtime.binding import Guard, Places
+from gradckpt.trace.recorder import draw
+from gradckpt.trace.state import MISSING, Cell, Holder, Watcher, read, state_of, write
+
+_KEEP_IN_A_BUFFER = "keep that value in a buffer and use tensor ops on it, or update it in the training loop"
+
+
+@dataclass
+class Store:
+    """An assignment that forward makes, to be made again after each compiled forward."""
+
+    path: str
+    value: Any
+    apply: Callable[[list[Any], Any], None]  # given the call's known tensors and the value
+
+
+class Dice:
+    """The global random generators, which tracing must leave as they were.
+
+    Each random op takes one number from torch's generator while it is traced. An op that gets a number out of turn
+    was reseeded, and one that gets an earlier op's number is `torch.utils.checkpoint` repeating that op.
+    """
+
+    def __init__(self) -> None:
+        self.python, self.numpy, self.torch = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        numpy.random.set_state(self.numpy)
+        torch.set_rng_state(self.torch)
+
+    def refuse_if_thrown(self, graph: Graph) -> None:
+        now = Dice()
+        if now.python != self.python:
+            raise dice_refusal("Python's random module")
+        if not all(map(numpy.array_equal, now.numpy, self.numpy)):
+            raise dice_refusal("numpy.random")
+        self.restore()
+        reseeds = partial(GradckptError, "the model reseeds torch's generator", hint="seed it in the training loop")
+        forward_draws = set()
+        for node in graph.nodes:
+            if "draw" in node.meta and not (node.meta["backward"] and node.meta["draw"] in forward_draws):
+                forward_draws.add(node.meta["draw"])
+                if node.meta["draw"] != draw():
+                    raise reseeds(origin=node.meta["origin"])
+        if not torch.equal(now.torch, torch.get_rng_state()):
+            raise reseeds()
+
+
+def dice_refusal(source: str, origin: Origin | None = None) -> GradckptError:
+    return GradckptError(
+        f"the model draws from {source}, and a graph would repeat one draw for ever",
+        origin=origin,
+        hint="draw with torch and apply the result as a mask, or draw outside and pass a tensor",
+    )
+
+
+def _assign(holder: Any, key: Any, known: list, value: Any) -> None:
+    write(holder, key, value)
+
+
+def _delete(holder: Any, key: Any, known: list, value: Any) -> None:
+    del holder[key]
+
+
+def _extend(holder: Any, known: list, values: Any) -> None:
+    holder.extend(values)
+
+
+def _counter_refusal(watcher: Watcher, path: str, names: list[Any]) -> GradckptError:
+    origin = next((watcher.written_at[name] for name in names if name in watcher.written_at), None)
+    cause = f"the model changes the Python value `{path}` on each call, which a graph cannot hold"
+    return GradckptError(cause, origin=origin, hint=_KEEP_IN_A_BUFFER)
+
+
+def find_stores(watcher: Watcher) -> list[Store]:
+    for value, state, path in watcher.others:
+        if state_of(value) != state:
+            raise _counter_refusal(watcher, path, [])
+    if watcher.iterators and "next" in watcher.read_names:
+        raise _counter_refusal(watcher, watcher.iterators[0], [])
+    stores = []
+    for cell in watcher.changed_cells():
+        now = read(cell.holder, cell.key)
+        stored = Flattened(now)
+        was_read = cell.name is None or cell.name in watcher.read_names
+        if not stored.tensors and was_read and cell.before is not None and cell.before is not MISSING:
+            if stored.structure == Flattened(cell.during).structure:
+                continue
+            if not Flattened(cell.during).tensors:
+                raise _counter_refusal(watcher, cell.path, [cell.name])
+        if isinstance(now, torch.nn.Module) or (isinstance(now, torch.nn.Parameter) and not _is_known(watcher, now)):
+            raise GradckptError(
+                f"the model creates `{cell.path}` during forward",
+                origin=watcher.written_at.get(cell.key),
+                hint="run the model once on a small input before compiling it",
+            )
+        if now is MISSING:
+            stores.append(Store(cell.path, None, partial(_delete, cell.holder, cell.key)))
+        else:
+            stores.append(Store(cell.path, now, partial(_assign, cell.holder, cell.key)))
+    for holder in watcher.resized_lists():
+        if any(read(cell.holder, cell.key) is not cell.during for cell in holder.cells.values()):
+            raise _counter_refusal(watcher, holder.path, [])
+        stores.append(Store(holder.path, list(holder.content)[len(holder.before) :], partial(_extend, holder.content)))
+    return stores
+
+
+def _is_known(watcher: Watcher, tensor: torch.Tensor) -> bool:
+    return any(cell.during is tensor for holder in watcher.holders.values() for cell in holder.cells.values())
+
+
+def _was_read(watcher: Watcher, skip: set[Cell]) -> Iterator[Holder | Cell]:
+    """The holders and cells that the step's code could have read, not looking inside the cells in `skip`."""
+    seen: set[Holder] = set()
+    holders = list(watcher.roots)
+    for holder in holders:
+        if holder not in seen:
+            seen.add(holder)
+            yield holder
+            for cell in holder.cells.values():
+                if cell.name is None or cell.name in watcher.read_names:
+                    yield cell
+                    holders += [] if cell in skip else cell.inside
+
+
+def _has_structure(holder: Any, key: Any, structure: Any) -> bool:
+    return Flattened(holder[key]).structure == structure
+
+
+def _has_state(value: Any, state: Any) -> bool:
+    return state_of(value) == state
+
+
+def build_guard(
+    watcher: Watcher, overwritten: list[Cell], is_used: Callable[[torch.Tensor], bool]
+) -> tuple[Guard, Places]:
+    """The guard, and the places of the tensors to gather for each call. The watcher must have been restored."""
+    guard, slots = Guard(), Places()
+    # What forward replaces without using the tensors in it is a new object on each call, and may be.
+    replaced = {cell for cell in overwritten if not any(map(is_used, Flattened(cell.before).tensors))}
+    for found in _was_read(watcher, replaced):
+        if isinstance(found, Holder):
+            if found.kind not in ("namespace", "closure"):
+                guard.containers.append(found.content)
+                guard.lengths.append(len(found.content))
+            if found.kind == "items" and isinstance(found.content, dict) and len(found.content) > 1:
+                guard.checks.append(partial(_has_keys, found.content, list(found.content)))
+        elif found.during is not found.before:
+            slots.add(found.holder, found.key)
+        elif found in replaced:
+            guard.checks.append(partial(_has_structure, found.holder, found.key, Flattened(found.before).structure))
+        elif found.before is not MISSING:
+            guard.places.add(found.holder, found.key)
+            guard.values.append(found.before)
+    readable = (set, numpy.ndarray)
+    guard.checks += [partial(_has_state, value, state) for value, state, _ in watcher.others if isinstance(value, readable)]
+    return guard, slots
+
+
+def _has_keys(container: dict, keys: list) -> bool:
+    return list(container) == keys

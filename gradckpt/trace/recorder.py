@@ -1,0 +1,270 @@
+"""A dispatch mode that writes each aten op to a graph.
+
+It sits below autograd and autocast, so it sees what eager's kernels would be asked to do: casts, in-place ops, and
+the backward of custom Functions. Each node has, in its `meta`:
+
+    val       the Spec of the result, or a list of them
+    storage   a number shared by the tensors that alias each other (a list, for a list)
+    origin    the user's line and module
+    position  its place in the forward pass or, in backward, that of the op that it differentiates
+    backward  whether it ran during backward
+    no_grad   whether gradients were off
+    workspace the memory that its kernel needs besides its arguments and results
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from gradckpt import ops, torch_private
+from gradckpt.errors import GradckptError, Origin, is_user_file
+from gradckpt.measure.probe import Prober, leaves
+from gradckpt.ops import aten
+from gradckpt.runtime.primitives import cumulative_momentum, expect
+from gradckpt.spec import Spec
+from gradckpt.torch_private import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, storage_id
+
+MAX_OPS = 100_000
+_UNRECORDED = ("prim", "profiler")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a placeholder stands for."""
+
+    kind: str  # input, parameter, buffer, attribute, constant, function or seed
+    name: str
+
+
+def draw() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _address(tensor: torch.Tensor) -> tuple:
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+    return storage_id(tensor), *layout
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, prober: Prober, module_paths: dict[int, str], outermost: FrameType) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.prober = prober
+        self.module_paths = module_paths
+        self.outermost = outermost
+        self.fake_mode = FakeTensorMode()
+        self.in_backward = False
+        self.values: dict[Node, Any] = {}
+        self.fakes: dict[int, torch.Tensor] = {}  # by the id of the real tensor
+        self._by_id: dict[int, tuple[torch.Tensor, tuple, Node]] = {}
+        self._by_address: dict[tuple, Node] = {}
+        self._storages: dict[int, tuple[int, Any]] = {}
+        self._literals: dict[Node, torch.Tensor] = {}
+        self._momentum: Node | None = None
+        self._paused = False
+
+    def new_fake(self, spec: Spec) -> torch.Tensor:
+        self._paused = True
+        try:
+            with self.fake_mode:
+                return spec.empty()
+        finally:
+            self._paused = False
+
+    def add_placeholder(self, source: Source, fake: torch.Tensor | None) -> Node:
+        node = self.graph.placeholder("placeholder")
+        node.meta.update(source=source, origin=Origin(), backward=self.in_backward)
+        if fake is not None:
+            self._bind(node, fake)
+        return node
+
+    def stand_in(self, real: torch.Tensor, source: Source) -> torch.Tensor:
+        """The fake tensor that plays `real`."""
+        if id(real) not in self.fakes:
+            fake = self.new_fake(Spec.of(real)).requires_grad_(real.requires_grad)
+            if isinstance(real, torch.nn.Parameter):
+                fake._is_param = True  # type: ignore[attr-defined]  # what nn.Parameter does to a tensor subclass
+            vars(fake).update({key: value for key, value in vars(real).items() if key not in vars(fake)})
+            node = self.add_placeholder(source, fake)
+            node.meta["leaf"] = fake
+            if not real.is_leaf:
+                # Autocast's cache and in-place ops both treat leaves differently.
+                self._paused = True
+                fake = fake.clone()
+                self._paused = False
+                self._bind(node, fake)
+            self.fakes[id(real)], self.values[node] = fake, real
+        return self.fakes[id(real)]
+
+    def node_of(self, tensor: torch.Tensor) -> Node:
+        if not isinstance(tensor, FakeTensor):
+            if tensor.requires_grad:
+                raise self._refusal(
+                    "the model uses a tensor that needs a gradient but is neither an input nor reachable from it",
+                    "register it as a parameter, or pass it as an argument",
+                )
+            tensor = self.stand_in(tensor, Source("constant", "constant"))
+        address = _address(tensor)
+        known = self._by_id.get(id(tensor))
+        if known and known[1] == address:
+            return known[2]
+        # Autograd unpacks saved tensors as new objects, and `.data = ...` points an old one elsewhere.
+        if address not in self._by_address:
+            raise self._refusal(
+                "the model uses a tensor made in a way that cannot be traced",
+                "make it with ordinary torch functions inside forward, or register it as a buffer",
+            )
+        return self._by_address[address]
+
+    def origin(self) -> Origin:
+        file, line, module = "", 0, None
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self.outermost and not (file and module):
+            if module is None and frame.f_code is torch_private.MODULE_CALL_CODE:
+                module = self.module_paths.get(id(frame.f_locals["self"]))
+            elif not file and is_user_file(frame.f_code.co_filename):
+                file, line = frame.f_code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        return Origin(file, line, module or "")
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if self._paused or op.namespace in _UNRECORDED:
+            return op(*args, **(kwargs or {}))
+        # The watcher of Python state has no business in here, and would triple the time.
+        watcher = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            return self._record(op, args, kwargs or {})
+        finally:
+            sys.setprofile(watcher)
+
+    def _record(self, op: OpOverload, args: tuple, kwargs: dict) -> Any:
+        self._refuse_unsupported(op, args, kwargs)
+        if op is aten.lift_fresh.default:
+            return self._record_literal(args[0])
+        node_args, node_kwargs = _map_tensors((args, kwargs), self.node_of)
+        if op is aten._local_scalar_dense.default:
+            return self._read_scalar(node_args[0])
+        args, kwargs = _map_tensors((args, kwargs), lambda tensor: self.fakes.get(id(tensor), tensor))
+        specs = _map_tensors((args, kwargs), Spec.of)
+        try:
+            with self.fake_mode:
+                result = op(*args, **kwargs)
+        except torch_private.DATA_DEPENDENT_ERRORS:
+            raise self._data_dependence(f"the size or value that {ops.name_of(op)} returns") from None
+        if result is not None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+            return result
+        if op in ops.BATCH_NORMS and self._momentum:
+            node_args, self._momentum = (*node_args[:6], self._momentum, *node_args[7:]), None
+        node = self.add_call(op, node_args, node_kwargs)
+        if ops.is_aten(op) and not op.is_view and not ops.has_tag(op, torch.Tag.inplace_view):
+            result = self._as_the_kernel_returns(node, specs, result)
+        self._bind(node, result)
+        if ops.is_random(op, args, kwargs):
+            node.meta["draw"] = draw()
+        return result
+
+    def add_call(self, target: Callable, args: tuple, kwargs: dict | None = None) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
+        number = torch_private.running_autograd_number() if self.in_backward else torch_private.next_autograd_number()
+        node.meta.update(val=None, storage=None, origin=self.origin(), autograd=number, backward=self.in_backward)
+        node.meta["no_grad"] = not torch.is_grad_enabled()
+        return node
+
+    def _as_the_kernel_returns(self, node: Node, specs: Any, result: Any) -> Any:
+        """Eager chooses between a view and a copy by the layouts that it meets, so ours must be the real ones."""
+        fakes = leaves(result)
+        expected = [Spec.of(fake) if isinstance(fake, torch.Tensor) else None for fake in fakes]
+        if not any(expected):
+            return result
+        try:
+            measured = self.prober.measure(str(node.target), node.target, specs, expected)  # type: ignore[arg-type]
+        except GradckptError as error:
+            error.origin = node.meta["origin"]
+            raise
+        node.meta["workspace"] = measured.workspace
+        for index, (guess, real) in enumerate(zip(expected, measured.results or ())):
+            if guess and real and guess != real and storage_id(fakes[index]) not in self._storages:
+                fakes[index] = self.new_fake(real)
+        return type(result)(fakes) if isinstance(result, list | tuple) else fakes[0]
+
+    def _record_literal(self, literal: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(...)` inside forward. Each call gets its own copy, which it may change."""
+        copy = self._record(aten.clone.default, (literal,), {})
+        self._literals[self.node_of(copy)] = literal
+        return copy
+
+    def _read_scalar(self, node: Node) -> Any:
+        if node.target is aten._is_all_true.default and _called_from("torch.distributions"):
+            self.add_call(expect, (node, f"invalid argument for a distribution at {self.origin().place}"))
+            return True
+        if _called_from("torch.nn.modules.batchnorm"):
+            self._momentum = self.add_call(cumulative_momentum, (node,))
+            return 1
+        if node in self._literals and not node.users:
+            return self._literals[node].item()
+        raise self._data_dependence("a tensor's value")
+
+    def _refuse_unsupported(self, op: OpOverload, args: tuple, kwargs: dict) -> None:
+        if len(self.graph.nodes) > MAX_OPS:
+            raise self._refusal(f"the step has more than {MAX_OPS:,} ops", "compile its repeated blocks one by one")
+        if not isinstance(op, OpOverload) or "c10d" in op.namespace or op in _RESHAPES_STORAGE:
+            raise self._refusal(f"{op} cannot be traced", "keep that call outside the compiled module")
+        if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+            raise self._refusal(
+                "the model draws random numbers from a private torch.Generator",
+                "draw them outside and pass them as an argument, or use torch's default generator",
+            )
+
+    def _bind(self, node: Node, result: Any) -> None:
+        if isinstance(result, list | tuple):
+            items = []
+            for index, item in enumerate(result):
+                items.append(self.graph.call_function(operator.getitem, (node, index)))
+                items[-1].meta.update(node.meta, val=None, storage=None, workspace=0)
+                self._bind(items[-1], item)
+            node.meta.update({key: [item.meta[key] for item in items] for key in ("val", "storage")})
+        elif isinstance(result, torch.Tensor):
+            if result.layout != torch.strided:
+                raise self._refusal(f"{result.layout} tensors are not supported", "keep that layer outside")
+            address = _address(result)
+            # Holding the tensor and its storage keeps their ids from being reused.
+            storage, _ = self._storages.setdefault(address[0], (len(self._storages), result.untyped_storage()))
+            node.meta.update(val=Spec.of(result), storage=storage)
+            self._by_id[id(result)] = (result, address, node)
+            self._by_address.setdefault(address, node)
+
+    def _refusal(self, cause: str, hint: str) -> GradckptError:
+        return GradckptError(cause, origin=self.origin(), hint=hint)
+
+    def _data_dependence(self, what: str) -> GradckptError:
+        return self._refusal(
+            f"the model's Python code depends on {what}, which a graph cannot hold",
+            "use torch.where or a mask of fixed size in its place",
+        )
+
+
+_RESHAPES_STORAGE = {
+    getattr(packet, overload) for packet in (aten.resize_, aten.resize_as_, aten.set_) for overload in packet.overloads()
+}
+
+
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    return map_aggregate(value, lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf)
+
+
+def _called_from(package: str) -> bool:
+    """Whether the Python code that called the op now being recorded belongs to `package`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    while frame and frame.f_globals["__name__"].startswith((__name__, "torch._")):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals["__name__"].startswith(package)
