@@ -1,12 +1,16 @@
 """The one exception that gradckpt refuses with, and the place in the user's code that it points to."""
 
+import inspect
 import linecache
 import os
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,21 @@ def is_user_file(file: str) -> bool:
     if file.startswith(("<frozen", *(os.path.dirname(spec.origin or "") + os.sep for spec in specs))):
         return False
     return "site-packages" in file or not file.startswith(sysconfig.get_path("stdlib") + os.sep)
+
+
+@contextmanager
+def pointing_at(model: Any) -> Iterator[None]:
+    """Gives a refusal that has no line of its own the model's `forward`, or failing that the caller's line."""
+    try:
+        yield
+    except GradckptError as error:
+        if not (error.origin and error.origin.file):
+            code = getattr(inspect.unwrap(model.forward), "__code__", None)
+            places = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_stack()]
+            places += [(code.co_filename, code.co_firstlineno)] if code else []
+            file, line = next((place for place in reversed(places) if is_user_file(place[0])), ("", 0))
+            error.origin = Origin(file, line, error.origin.module if error.origin else "")
+        raise
 
 
 def origin_of(error: BaseException) -> Origin | None:

@@ -24,6 +24,10 @@ class Spec:
         stride = [math.prod(max(size, 1) for size in self.shape[dim + 1 :]) for dim in range(len(self.shape))]
         return Spec(self.shape, tuple(stride), self.dtype, self.device)
 
+    def for_gradient(self) -> "Spec":
+        """The layout that this tensor's incoming gradient is traced with."""
+        return self if self.is_dense else self.contiguous()
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)

@@ -28,12 +28,31 @@ GLOBAL_HOOK_TABLES: tuple[dict[int, Callable], ...] = (
 MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 TENSOR_TABLES = {"_parameters": "parameter", "_buffers": "buffer"}
 CHILD_TABLE = "_modules"
+OVERRIDABLE_MODULE_METHODS = (
+    *("train", "eval", "apply", "_apply", "to", "cuda", "cpu", "half", "float", "requires_grad_", "extra_repr"),
+    *("state_dict", "load_state_dict", "_load_from_state_dict", "_save_to_state_dict"),
+)
 
 without_dispatch_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 next_autograd_number = torch.autograd._get_sequence_nr
 is_profiling = torch.autograd._profiler_enabled
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Sets aside the caller's dispatch modes and saved-tensor hooks, such as those of an enclosing checkpoint."""
+    autograd, hooks = torch._C._autograd, []
+    while pair := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        with without_dispatch_modes():
+            yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

@@ -1,1 +1,43 @@
-"""What a generated file imports."""
+"""What a generated file imports. The names and signatures here are part of its format."""
+
+from gradckpt.runtime.checkpoint import InputVars, checkpoint
+from gradckpt.runtime.frame import Step
+from gradckpt.runtime.kernel import kernel
+from gradckpt.runtime.module import FORMAT, CheckpointedModule, load_source, original_of
+from gradckpt.runtime.primitives import (
+    batch_norm_apply,
+    batch_norm_statistics,
+    cumulative_momentum,
+    expect,
+    filled,
+    pack_bits,
+    pack_pool_indices,
+    relu_backward_from_bits,
+    stand_in,
+    unpack_bits,
+    unpack_pool_indices,
+)
+from gradckpt.torch_private import cudnn_flags
+
+__all__ = [
+    "FORMAT",
+    "CheckpointedModule",
+    "InputVars",
+    "Step",
+    "batch_norm_apply",
+    "batch_norm_statistics",
+    "checkpoint",
+    "cudnn_flags",
+    "cumulative_momentum",
+    "expect",
+    "filled",
+    "kernel",
+    "load_source",
+    "original_of",
+    "pack_bits",
+    "pack_pool_indices",
+    "relu_backward_from_bits",
+    "stand_in",
+    "unpack_bits",
+    "unpack_pool_indices",
+]

@@ -2,7 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,15 @@ AUTOCAST_DEVICES = ("cpu", "cuda")
 
 def autocast_state() -> tuple[torch.dtype | None, ...]:
     return tuple(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in AUTOCAST_DEVICES)
+
+
+@contextmanager
+def autocast_as(state: Sequence[torch.dtype | None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind, dtype in zip(AUTOCAST_DEVICES, state):
+            if dtype:
+                stack.enter_context(torch.autocast(kind, dtype))
+        yield
 
 
 def ambient_state() -> Hashable:
@@ -69,6 +79,10 @@ class Places:
     def read(self) -> list[Any]:
         return list(map(operator.getitem, self.holders, self.keys))
 
+    def write(self, values: Sequence[Any]) -> None:
+        for holder, key, value in zip(self.holders, self.keys, values):
+            holder[key] = value
+
 
 @dataclass
 class Guard:
@@ -101,6 +115,9 @@ class Binding:
     results: Flattened  # the forward's result and the values that it stores, around dummy tensors
     result_sources: list[int]  # for each of those tensors, a position among the known ones or, after them, an output
     stores: list[Callable[[list[Any], Any], None]]
+
+    def gather(self, inputs: list[torch.Tensor]) -> list[Any]:
+        return inputs + self.slots.read() + self.constants
 
     def known(self, inputs: list[torch.Tensor]) -> list[Any] | None:
         """The known tensors, or None if the graph does not hold for this call."""

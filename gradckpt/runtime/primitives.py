@@ -57,14 +57,17 @@ def batch_norm_statistics(
     return mean, torch.rsqrt(variance + eps)
 
 
-def batch_norm_apply(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor) -> Tensor:
+def batch_norm_apply(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, out: Tensor | None = None
+) -> Tensor:
     """Batch norm with known statistics: one elementwise pass, with no side effects."""
     scale = invstd if weight is None else invstd * weight
     if _is_being_fused(x):
         result = (x - _per_channel(mean, x)) * _per_channel(scale, x)
         return (result if bias is None else result + _per_channel(bias, x)).to(x.dtype)
     shift = None if bias is None else bias.to(mean.dtype)
-    return torch.native_batch_norm(x, scale, shift, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
+    outs = None if out is None else (out, mean.new_empty(0), mean.new_empty(0))
+    return torch.native_batch_norm(x, scale, shift, mean, torch.ones_like(mean), False, 0.0, 0.0, out=outs)[0]
 
 
 def pack_bits(x: Tensor, order: Sequence[int]) -> Tensor:

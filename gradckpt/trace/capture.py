@@ -36,7 +36,9 @@ class Trace:
     graph: Graph
     values: dict[Node, Any]  # for each of the input_vars, in order
     seeds: dict[int, Node]  # the incoming gradient of each output that has one
-    output_names: list[str]
+    sources: dict[int, Source]  # by the id of each real tensor that the model could reach
+    written: set[int]  # the ids of those that the step changes in place
+    stores: list[Store]
     binding: Binding
     watcher: Watcher
     function_calls: list[FunctionCall]
@@ -46,6 +48,10 @@ class Trace:
     @property
     def device(self) -> torch.device:
         return self.prober.device
+
+    @property
+    def needs_gradients(self) -> bool:
+        return bool(self.graph.output_node().args[1])
 
 
 def trace_step(
@@ -79,7 +85,7 @@ class _Tracer:
         paths = {id(module): path for path, module in self.model.named_modules()}
         self.recorder = Recorder(self.prober, paths, sys._getframe())
         dice = Dice()
-        with torch_private.without_dispatch_modes(), _only_user_hooks(), running_originals():
+        with torch_private.isolated(), _only_user_hooks(), running_originals():
             for kind, tensors in [("parameter", self.model.named_parameters()), ("buffer", self.model.named_buffers())]:
                 for name, tensor in tensors:
                     self._stand_in(tensor, Source(kind, name))
@@ -171,9 +177,8 @@ class _Tracer:
         outputs, seeds = [], []
         for index, fake in enumerate(self.output_fakes):
             if fake.requires_grad:
-                spec = Spec.of(fake)
                 outputs.append(fake)
-                seeds.append(recorder.new_fake(spec if spec.is_dense else spec.contiguous()))
+                seeds.append(recorder.new_fake(Spec.of(fake).for_gradient()))
                 self.seeds[index] = recorder.add_placeholder(Source("seed", "grad_output"), seeds[-1])
         if not outputs:
             return
@@ -216,13 +221,25 @@ class _Tracer:
         for node in recorder.values:
             del node.meta["leaf"]
         values = {node: recorder.values[node] for node in used}
-        names = name_tensors({"output": self.results.value[0], **{store.path: store.value for store in self.stores}})
+        written = written_storages(graph)
+        changed = {id(real): node for node, real in recorder.values.items() if node.meta["storage"] in written}
         return Trace(
-            *(self.model, self.call, graph, values, self.seeds, [names[id(fake)] for fake in self.output_fakes]),
-            *(self._bind(values), self.watcher, self.observer.calls, self.observer.gradient_hook, self.prober),
+            model=self.model,
+            call=self.call,
+            graph=graph,
+            values=values,
+            seeds=self.seeds,
+            sources={id(real): node.meta["source"] for node, real in recorder.values.items()},
+            written=set(changed),
+            stores=self.stores,
+            binding=self._bind(values, changed),
+            watcher=self.watcher,
+            function_calls=self.observer.calls,
+            gradient_hook=self.observer.gradient_hook,
+            prober=self.prober,
         )
 
-    def _bind(self, values: dict[Node, Any]) -> Binding:
+    def _bind(self, values: dict[Node, Any], changed: dict[int, Node]) -> Binding:
         recorder = self.recorder
         used = set(map(id, values.values()))
         guard, slots = build_guard(self.watcher, self.overwritten, lambda tensor: id(tensor) in used)
@@ -236,8 +253,13 @@ class _Tracer:
         places |= {id(tensor): len(gathered) + index for index, tensor in enumerate(constants)}
         for store, real in self.tensor_stores:
             store.apply = partial(store.apply, places[id(real)])  # type: ignore[arg-type]
-        written = written_storages(recorder.graph)
-        changed = {id(real): node for node, real in recorder.values.items() if node.meta["storage"] in written}
+        functions = [call.bound for call in self.observer.calls if call.is_differentiable]
+        variables = [places[id(real)] for real in values.values()]
+        variables += range(len(gathered) + len(constants), len(gathered) + len(constants) + len(functions))
+        for constant in constants:
+            if id(constant) in changed:
+                raise GradckptError("the model changes a tensor that it reaches indirectly", hint="make it a buffer")
+        constants += functions
         _refuse_shared_memory(gathered, changed)
         first_output = len(gathered) + len(constants)
         return Binding(
@@ -245,7 +267,7 @@ class _Tracer:
             slots=slots,
             constants=constants,
             description=describe_tensors(gathered),
-            input_vars=[places[id(real)] for real in values.values()],
+            input_vars=variables,
             written_inputs=[index for index, tensor in enumerate(self.call.tensors) if id(tensor) in changed],
             # Without the fakes, which would keep the traced autograd graph alive.
             results=Flattened(self.results.rebuild(torch.empty(0) for _ in returned)),

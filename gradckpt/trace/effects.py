@@ -26,6 +26,7 @@ class Store:
     path: str
     value: Any
     apply: Callable[[list[Any], Any], None]  # given the call's known tensors and the value
+    read: Callable[[], Any] = lambda: None  # what has been stored, after a real forward
 
 
 class Dice:
@@ -81,6 +82,10 @@ def _extend(holder: Any, known: list, values: Any) -> None:
     holder.extend(values)
 
 
+def _items_from(holder: Any, start: int) -> list:
+    return list(holder)[start:]
+
+
 def _counter_refusal(watcher: Watcher, path: str, names: list[Any]) -> GradckptError:
     origin = next((watcher.written_at[name] for name in names if name in watcher.written_at), None)
     cause = f"the model changes the Python value `{path}` on each call, which a graph cannot hold"
@@ -95,7 +100,8 @@ def find_stores(watcher: Watcher) -> list[Store]:
         raise _counter_refusal(watcher, watcher.iterators[0], [])
     stores = []
     for cell in watcher.changed_cells():
-        now = read(cell.holder, cell.key)
+        place = cell.holder, cell.key
+        now = read(*place)
         stored = Flattened(now)
         was_read = cell.name is None or cell.name in watcher.read_names
         if not stored.tensors and was_read and cell.before is not None and cell.before is not MISSING:
@@ -110,13 +116,14 @@ def find_stores(watcher: Watcher) -> list[Store]:
                 hint="run the model once on a small input before compiling it",
             )
         if now is MISSING:
-            stores.append(Store(cell.path, None, partial(_delete, cell.holder, cell.key)))
+            stores.append(Store(cell.path, None, partial(_delete, *place)))
         else:
-            stores.append(Store(cell.path, now, partial(_assign, cell.holder, cell.key)))
+            stores.append(Store(cell.path, now, partial(_assign, *place), partial(read, *place)))
     for holder in watcher.resized_lists():
         if any(read(cell.holder, cell.key) is not cell.during for cell in holder.cells.values()):
             raise _counter_refusal(watcher, holder.path, [])
-        stores.append(Store(holder.path, list(holder.content)[len(holder.before) :], partial(_extend, holder.content)))
+        added = partial(_items_from, holder.content, len(holder.before))
+        stores.append(Store(holder.path, added(), partial(_extend, holder.content), added))
     return stores
 
 

@@ -1,6 +1,5 @@
 """Calls of custom autograd.Functions. The `autograd` form must make them again to get their backward."""
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ from torch.fx import Node
 
 from gradckpt.errors import Origin
 from gradckpt.measure.probe import leaves
-from gradckpt.runtime.binding import AUTOCAST_DEVICES, autocast_state
+from gradckpt.runtime.binding import autocast_as, autocast_state
 from gradckpt.trace.recorder import Recorder
 
 
@@ -26,10 +25,7 @@ class BoundFunction:
         args = list(self.args)
         for place, tensor in zip(self.tensor_places, tensors):
             args[place] = tensor
-        with contextlib.ExitStack() as stack:
-            for kind, dtype in zip(AUTOCAST_DEVICES, self.autocast):
-                if dtype:
-                    stack.enter_context(torch.autocast(kind, dtype))
+        with autocast_as(self.autocast):
             return leaves(self.function.apply(*args))
 
 

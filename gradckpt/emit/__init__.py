@@ -1,0 +1,1 @@
+"""Writes a plan as one readable Python file."""

@@ -1,0 +1,4 @@
+import contextlib
+@contextlib.contextmanager
+def suggesting_parts(*a):
+    yield

@@ -1,0 +1,180 @@
+"""Chains of ops that can run as one kernel: fused, so that they make one pass over memory, or a tile at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from gradckpt import graph as g
+from gradckpt import ops
+from gradckpt.measure import time_model
+from gradckpt.measure.time_model import Hardware, flops, traffic
+from gradckpt.ops import aten
+from gradckpt.plan import tiling
+from gradckpt.plan.recipes import Recipe, arguments_of, outputs_of
+from gradckpt.runtime import primitives
+
+_LONGEST = 12
+_UNPACKERS = (primitives.unpack_bits, primitives.unpack_pool_indices)
+# Slow unless fused: in a fused plan they never run on their own.
+FUSED_ALONE = (
+    *_UNPACKERS,
+    primitives.batch_norm_statistics,
+    primitives.batch_norm_apply,
+    primitives.pack_bits,
+    primitives.relu_backward_from_bits,
+    primitives.pack_pool_indices,
+)
+_REDUCTIONS = (
+    aten.native_batch_norm_backward.default,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+    aten._softmax.default,
+    aten._softmax_backward_data.default,
+    aten.sum.dim_IntList,
+    aten.mean.dim,
+)
+_OTHER_FUSIBLE = (
+    aten._to_copy.default,
+    aten.native_dropout_backward.default,
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool2d_with_indices_backward.default,
+    aten.avg_pool2d.default,
+    aten.avg_pool2d_backward.default,
+)
+
+
+def is_fusible(op: Node) -> bool:
+    if g.is_pinned(op) or g.updates(op) or any(g.spec(result).dtype.is_complex for result in g.results(op)):
+        return False
+    if len({g.spec(node).device for node in [*op.all_input_nodes, *g.results(op)]}) > 1:
+        return False
+    return ops.has_tag(op.target, torch.Tag.pointwise) or op.target in (*FUSED_ALONE, *_REDUCTIONS, *_OTHER_FUSIBLE)
+
+
+@dataclass
+class Chains:
+    """Builds kernel recipes by growing a chain backwards from its last op."""
+
+    hardware: Hardware
+    alternatives: dict[Node, list[Node]]  # the ops besides its producer that give a value
+    protected: set[Node]
+    fused: bool
+    smallest_tiled: int  # in bytes
+
+    def ending_in(self, last: Node, workspace: Callable[[Node], int]) -> Iterator[Recipe]:
+        seen = set()
+        for packed, recomputed in [(False, False), (True, False), (False, True)]:
+            for tiled in (False, True):
+                admits = (lambda op: bool(tiling.batched_arguments(op))) if tiled else is_fusible
+                if (tiled or self.fused) and admits(last):
+                    grown = self._grow(last, admits, tiled, packed, recomputed)
+                    for members in [grown, ([last], outputs_of(last))]:
+                        if (key := (tuple(members[0]), tiled)) not in seen:
+                            seen.add(key)
+                            yield from self._recipes(*members, tiled, workspace)
+        for cut in tiling.by_channel(last):
+            yield from self._tiled([last], outputs_of(last), cut, workspace)
+
+    def fused_recipe(self, members: list[Node], outputs: list[Node]) -> Recipe:
+        passes = 2 if any(op.target in _REDUCTIONS[:1] + _REDUCTIONS[3:5] for op in members) else 1
+        moved = passes * traffic(arguments_of(members)) + traffic(outputs)
+        seconds = time_model.seconds(self.hardware, members, moved, launches=2 * passes)
+        return _recipe(members, outputs, fused=True, seconds=seconds)
+
+    def _recipes(self, members: list[Node], outputs: list[Node], tiled: bool, workspace: Callable) -> Iterator[Recipe]:
+        if tiled:
+            if cut := tiling.by_batch(members, outputs):
+                yield from self._tiled(members, outputs, cut, workspace)
+        elif len(members) > 1 or members[0].target in _REDUCTIONS:
+            yield self.fused_recipe(members, outputs)
+
+    def _tiled(self, members: list[Node], outputs: list[Node], cut: tiling.Tiling, workspace: Callable) -> Iterator[Recipe]:
+        arguments = arguments_of(members)
+        touched = [node for op in members for node in [*op.all_input_nodes, *g.results(op)]]
+        alone_and_lean = len(members) == 1 and not workspace(members[0]) and len(arguments) == len(members[0].all_input_nodes)
+        if max(map(g.nbytes, touched)) < self.smallest_tiled or alone_and_lean:
+            return
+        fused = self.fused and any(map(is_fusible, members))
+        inner = [sum(g.nbytes(n) for n in [*op.all_input_nodes, *g.results(op)] if n not in arguments) for op in members]
+        estimate = max(size + workspace(op) for size, op in zip(inner, members)) // cut.count
+        heavy = [op for op in members if flops(op) or not fused]
+        seconds = sum(time_model.op_seconds(self.hardware, op) for op in heavy)
+        # Each tile's result is copied into place, and what is not sliced is read once for each tile.
+        moved = 2 * traffic(outputs) + (cut.count - 1) * traffic(arg for arg in arguments if arg not in cut.dims)
+        moved += traffic(arg for arg in arguments if arg in cut.dims) * (fused or cut.label != "batch")
+        seconds = 1.1 * seconds + time_model.seconds(self.hardware, [], moved, cut.count * (len(heavy) + 2))
+        yield _recipe(members, outputs, tiling=cut, fused=fused, seconds=seconds, workspace=estimate)
+
+    def _grow(
+        self, last: Node, admits: Callable[[Node], bool], tiled: bool, packed: bool, recomputed: bool
+    ) -> tuple[list[Node], list[Node]]:
+        members: list[Node] = []
+        outputs = outputs_of(last)
+        visited: set[Node] = set()
+
+        def visit(op: Node, depth: int) -> None:
+            for arg in [] if flops(op) and op is not last else op.all_input_nodes:
+                value = g.root(arg)
+                if value in visited or len(visited) > _LONGEST or not _is_reachable(arg, tiled):
+                    continue
+                source = self._source(value, packed)
+                if source is None or not admits(source) or (flops(source) and flops(last)):
+                    continue
+                if tiled and arg not in (tiling.batched_arguments(op) or ()):
+                    continue
+                if value.meta["backward"] == last.meta["backward"] and self._has_one_reader(value):
+                    outputs.extend(other for other in outputs_of(source) if other is not value and other.users)
+                elif source.target not in _UNPACKERS and not (recomputed and self._is_cheap(value, last)):
+                    continue
+                visited.update(outputs_of(source))
+                visit(source, depth + 1)
+            members.append(op)
+
+        visit(last, 0)
+        for value in list(outputs) if packed else ():
+            if (packer := value.meta.get("packed")) and admits(packer) and last.target not in _UNPACKERS:
+                members.append(packer)
+                outputs.append(packer)
+                if value is not outputs[0] and all(op.meta.get("backward") or op is packer for op in g.readers(value)):
+                    outputs.remove(value)
+        return members, outputs
+
+    def _source(self, value: Node, packed: bool) -> Node | None:
+        """The op that computes `value` inside a chain."""
+        if value.op == "placeholder" or value in self.protected:
+            return None
+        others = [op for op in self.alternatives.get(value, []) if packed or op.target not in FUSED_ALONE[:2] + FUSED_ALONE[5:]]
+        return others[0] if others else g.producer(value)
+
+    def _has_one_reader(self, value: Node) -> bool:
+        phase = value.meta["backward"]
+        readers = {op for op in g.readers(value) if op.meta.get("backward") == phase and not g.is_alternative(op)}
+        return len({op for op in readers if op.target is not primitives.batch_norm_statistics}) == 1
+
+    def _is_cheap(self, value: Node, last: Node) -> bool:
+        """Whether a backward kernel can rebuild this forward value from one tensor, elementwise."""
+        if value.meta["backward"] or not last.meta["backward"]:
+            return False
+        source = self._source(value, False)
+        if source is None or source.target in _REDUCTIONS or not is_fusible(source) or len(g.results(source)) > 1:
+            return False
+        large = [arg for arg in source.all_input_nodes if g.spec(arg).numel >= g.spec(value).numel]
+        return len(large) == 1 and g.spec(large[0]).numel == g.spec(value).numel
+
+
+def _is_reachable(arg: Node, tiled: bool) -> bool:
+    """Whether the views between `arg` and its value can be taken inside a kernel."""
+    while g.is_view(arg):
+        if tiled or not isinstance(arg.target, ops.OpOverload) or arg.target is aten.as_strided.default:
+            return False
+        arg = g.argument(arg)
+    return True
+
+
+def _recipe(members: list[Node], outputs: list[Node], **fields: object) -> Recipe:
+    inputs = tuple(dict.fromkeys(map(g.root, arguments_of(members))))
+    return Recipe(tuple(members), inputs, tuple(outputs), measured=False, **fields)  # type: ignore[arg-type]

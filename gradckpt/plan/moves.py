@@ -1,0 +1,247 @@
+"""The edits that refinement tries, and the annealing loop that accepts or undoes them."""
+
+import math
+
+import numba
+import numpy
+
+from gradckpt.plan.timeline import (
+    ANCHOR,
+    COUNT,
+    EDITS,
+    EMPTY,
+    END,
+    EVENTS,
+    FIRST_PART,
+    INPUTS,
+    LAST_PART,
+    OUTPUTS,
+    OVERWRITES,
+    PINNED,
+    PRODUCERS,
+    PRODUCERS_END,
+    SIZE,
+    TOUCHES,
+    TWIN,
+    USUAL,
+    WRITE,
+    added_excess,
+    added_seconds,
+    commit,
+    compiled,
+    edit,
+    events_before,
+    is_read_after,
+    lay_out,
+    settle_changes,
+    undo,
+)
+
+_SPACING = 6
+_REACH = 16 * _SPACING
+
+
+@compiled
+def _uniform(rng):
+    """SplitMix64, so that a seed gives the same plan with any numba."""
+    rng[0] += numpy.uint64(0x9E3779B97F4A7C15)
+    z = (rng[0] ^ (rng[0] >> numpy.uint64(30))) * numpy.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> numpy.uint64(27))) * numpy.uint64(0x94D049BB133111EB)
+    return (z >> numpy.uint64(11)) / 2.0**53
+
+
+@compiled
+def _below(rng, count):
+    return int(_uniform(rng) * count)
+
+
+@compiled
+def _free_slot(t, start, direction):
+    for distance in range(_REACH):
+        slot = start + direction * distance
+        if not 0 <= slot < len(t.slots):
+            break
+        if t.slots[slot] == EMPTY:
+            return slot
+    return EMPTY
+
+
+@compiled
+def _place(t, recipe, slot):
+    if slot == EMPTY or not t.recipes[recipe, FIRST_PART] <= t.parts[slot] <= t.recipes[recipe, LAST_PART]:
+        return False
+    if t.recipes[recipe, TWIN] != EMPTY and is_read_after(t, t.recipes[recipe, OVERWRITES], slot):
+        recipe = t.recipes[recipe, TWIN]
+    return edit(t, slot, recipe)
+
+
+@compiled
+def _any_producer(t, rng, value, usual_share):
+    first, end = t.values[value, PRODUCERS], t.values[value, PRODUCERS_END]
+    if first == end:
+        return EMPTY
+    return t.values[value, USUAL] if _uniform(rng) < usual_share else t.lists[first + _below(rng, end - first)]
+
+
+@compiled
+def _supply(t, rng, value, before):
+    """Computes `value` for the step in slot `before`."""
+    recipe = _any_producer(t, rng, value, 0.6)
+    if recipe == EMPTY:
+        return False
+    anchor = t.recipes[recipe, ANCHOR]
+    if anchor == EMPTY or t.recipes[recipe, OUTPUTS] < t.recipes[recipe, END] - 1 and value == anchor:
+        return _place(t, recipe, _free_slot(t, before - 1, -1))
+    # Packing a tensor helps only if it is done early, while the tensor is there anyway.
+    first = t.values[anchor, EVENTS]
+    earlier = events_before(t, anchor, before) - first
+    if earlier == 0:
+        return False
+    slot = _free_slot(t, (t.events[first + _below(rng, earlier) * (_uniform(rng) < 0.5)] >> 2) + 1, 1)
+    return slot < before and _place(t, recipe, slot)
+
+
+@compiled
+def _supply_inputs(t, rng, eagerness):
+    """Gives each step placed so far its inputs: by keeping them longer or, with some chance, by replaying them."""
+    n = 0
+    while n < t.counters[EDITS]:
+        slot, recipe = t.edits[n, 0], t.edits[n, 2]
+        n += 1
+        if recipe == EMPTY:
+            continue
+        made = t.values[t.lists[t.recipes[recipe, OUTPUTS]], SIZE]
+        for j in range(t.recipes[recipe, INPUTS], t.recipes[recipe, OUTPUTS]):
+            value = t.lists[j]
+            i = events_before(t, value, slot)
+            if i == t.values[value, EVENTS]:
+                if not _supply(t, rng, value, slot):
+                    return False
+                continue
+            size = t.values[value, SIZE]
+            idle = slot - (t.events[i - 1] >> 2) > 3 * _SPACING and not is_read_after(t, value, slot)
+            chance = eagerness if size >= made else 0.25 * eagerness if size * 64 > made else 0.1 * eagerness
+            if idle and t.values[value, USUAL] != EMPTY and _uniform(rng) < chance:
+                _supply(t, rng, value, slot)
+    return True
+
+
+@compiled
+def _is_unused(t, slot):
+    recipe = t.slots[slot]
+    for j in range(t.recipes[recipe, OUTPUTS], t.recipes[recipe, END]):
+        if is_read_after(t, t.lists[j], slot):
+            return False
+    return not t.recipes[recipe, PINNED]
+
+
+@compiled
+def _mend(t, rng):
+    """Supplies what the edit left without a producer, and removes the steps that it left unused."""
+    edits = -1
+    while edits != t.counters[EDITS]:
+        edits = t.counters[EDITS]
+        for n in range(t.counters[TOUCHES]):
+            value = t.touched[n]
+            first = t.values[value, EVENTS]
+            for i in range(first + t.values[value, COUNT] - 1, first - 1, -1):
+                if t.events[i] & 3 != WRITE:
+                    continue
+                unread = i + 1 == first + t.values[value, COUNT] or t.events[i + 1] & 3 == WRITE
+                if unread and _is_unused(t, t.events[i] >> 2) and not edit(t, t.events[i] >> 2, EMPTY):
+                    return False
+            orphaned = t.values[value, COUNT] > 0 and t.events[first] & 3 != WRITE
+            if orphaned and not _supply(t, rng, value, t.events[first] >> 2):
+                return False
+    return True
+
+
+@compiled
+def _shifted(t, rng, recipe, slot):
+    """A slot for the step just taken out of `slot`, after its inputs are made and before its results are read."""
+    low, high = 0, len(t.slots) - 1
+    for j in range(t.recipes[recipe, INPUTS], t.recipes[recipe, END]):
+        value = t.lists[j]
+        i = events_before(t, value, slot)
+        if j < t.recipes[recipe, OUTPUTS]:
+            while t.events[i - 1] & 3 != WRITE:
+                i -= 1
+            low = max(low, (t.events[i - 1] >> 2) + 1)
+        elif is_read_after(t, value, slot):
+            high = min(high, (t.events[i] >> 2) - 1)
+    kind = _uniform(rng)
+    if kind < 0.4:
+        return _free_slot(t, low, 1) if kind < 0.2 else _free_slot(t, high, -1)
+    if kind < 0.8:
+        low, high = max(low, slot - 8 * _SPACING), min(high, slot + 8 * _SPACING)
+    return _free_slot(t, low + _below(rng, high - low + 1), 1 if _uniform(rng) < 0.5 else -1)
+
+
+@compiled
+def _propose(t, rng, urn):
+    value = urn[_below(rng, len(urn))]
+    first, count = t.values[value, EVENTS], t.values[value, COUNT]
+    if count == 0:
+        return False
+    event = t.events[first + _below(rng, count)]
+    slot, kind = event >> 2, _uniform(rng)
+    recipe = t.slots[slot]
+    eagerness = (0.0, 0.5, 0.8, 0.95)[_below(rng, 4)]
+    if event & 3 != WRITE and kind < 0.45:
+        placed = _supply(t, rng, value, slot)
+    elif t.recipes[recipe, PINNED] or not edit(t, slot, EMPTY):
+        return False
+    elif kind < 0.45:
+        placed = True  # a replay is gone, and the instance before it lives longer
+    elif kind < 0.75:
+        placed = _place(t, recipe, _shifted(t, rng, recipe, slot))
+        eagerness *= _uniform(rng) < 0.3
+    else:
+        other = _any_producer(t, rng, t.lists[t.recipes[recipe, OUTPUTS]], 0.0)
+        placed = other != EMPTY and other != recipe and _place(t, other, slot)
+    return placed and _supply_inputs(t, rng, eagerness) and _mend(t, rng) and settle_changes(t)
+
+
+@compiled
+def _run_round(t, rng, urn, steps, budget, temperature, penalty, seconds, excess, best_slots, best_seconds):
+    for _ in range(steps):
+        if _propose(t, rng, urn):
+            slower, over = added_seconds(t), added_excess(t, budget)
+            if slower + penalty * over <= -temperature * math.log(1.0 - _uniform(rng)):
+                commit(t)
+                seconds, excess = seconds + slower, excess + over
+                if excess == 0 and seconds < best_seconds * (1 - 1e-9):
+                    best_seconds = seconds
+                    for slot in range(len(t.slots)):
+                        best_slots[slot] = t.slots[slot]
+                continue
+        undo(t)
+    return excess, best_seconds
+
+
+@numba.njit(cache=True)
+def anneal(recipes, values, lists, seconds, urn, start, budget, rounds, moves, hot, cold, penalty, seed):
+    """The fastest list of steps met within `budget`, or else the one with the lowest peak.
+
+    The energy is time plus a penalty on memory above the budget. The penalty rises while the budget is broken and
+    falls while it holds, which keeps the search at the edge of what fits.
+    """
+    rng = numpy.full(1, seed, numpy.uint64)
+    steps, best, best_seconds, lowest_peak = start, start, numpy.inf, numpy.iinfo(numpy.int64).max
+    for round_ in range(rounds + 1):
+        t = lay_out(recipes, values, lists, seconds, steps, _SPACING)
+        excess, total, peak = numpy.maximum(t.memory - budget, 0).sum(), seconds[steps].sum(), t.memory.max()
+        if excess == 0 and total < best_seconds:
+            best, best_seconds = steps, total
+        elif best_seconds == numpy.inf and peak < lowest_peak:
+            best, lowest_peak = steps, peak
+        temperature = hot * (cold / hot) ** (round_ / rounds)
+        slots = t.slots.copy()
+        excess, fastest = _run_round(
+            t, rng, urn, moves * (round_ < rounds), budget, temperature, penalty, total, excess, slots, best_seconds
+        )
+        if fastest < best_seconds:
+            best, best_seconds = slots[slots != EMPTY], fastest
+        penalty *= 1.15 if excess else 0.8
+        steps = t.slots[t.slots != EMPTY]
+    return best

@@ -1,0 +1,106 @@
+"""A recipe is one way to compute some values: an op, or a chain of ops run as one kernel. A plan is a list of them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch.fx import Node
+
+from gradckpt import graph as g
+from gradckpt import ops
+from gradckpt.plan.tiling import Tiling
+from gradckpt.runtime import primitives
+
+WRITES_TO_OUT = (primitives.batch_norm_apply, primitives.relu_backward_from_bits)
+
+
+@dataclass(eq=False)
+class Recipe:
+    members: tuple[Node, ...]  # none for a marker, which ends a part of the step
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    tiling: Tiling | None = None
+    fused: bool = False
+    overwrites: Node | None = None  # the argument whose memory the first output takes, if nothing needs it later
+    seconds: float = 0.0
+    workspace: int = 0
+    measured: bool = True  # or else the workspace is an estimate, and the recipe may yet be refused
+    pinned: bool = False
+    # The first and last part of the step in which it may run. The parts are the segments' forwards, then backwards.
+    parts: tuple[int, int] = (0, 0)
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.fused or self.tiling is not None
+
+    @cached_property
+    def overwritten(self) -> Node | None:
+        return self.overwrites and g.root(self.overwrites)
+
+    @cached_property
+    def key(self) -> str:
+        """Names the recipe in a stored plan. It is the same at any input size."""
+        names = "+".join(op.meta["name"] for op in self.members)
+        into = self.overwritten and self.overwritten.meta["name"]
+        manner = [self.tiling and f"/{self.tiling.label}", self.fused and "/fused", into and f">{into}"]
+        return names + "".join(filter(None, manner))
+
+
+def outputs_of(op: Node) -> list[Node]:
+    return [g.root(value) for value in g.results(op) + g.updates(op)]
+
+
+def arguments_of(members: Iterable[Node]) -> list[Node]:
+    """What a kernel of these ops is given. Views of other values are taken outside it, and stand-ins made inside."""
+    members = list(members)
+    inner = {value for op in members for value in outputs_of(op)}
+    made: set[Node] = set()
+    found = []
+    for op in members:
+        for arg in op.all_input_nodes:
+            arg = g.argument(arg) if arg.target is primitives.stand_in else arg
+            if g.root(arg) not in made & inner:
+                found.append(arg)
+        made.update(outputs_of(op))
+    return list(dict.fromkeys(found))
+
+
+def can_overwrite(op: Node) -> bool:
+    if op.target in WRITES_TO_OUT:
+        return True
+    if not ops.has_tag(op.target, torch.Tag.pointwise) or g.results(op) != [op]:
+        return False
+    out = ops.with_out(op.target)  # type: ignore[arg-type]
+    # A generated `out` variant computes a new tensor and copies it.
+    return bool(ops.in_place(op.target) or (out and not ops.has_tag(out, torch.Tag.generated)))  # type: ignore[arg-type]
+
+
+def with_overwrites(recipe: Recipe, protected: set[Node]) -> list[Recipe]:
+    """The recipe once for each argument that it could overwrite, or as it is if there is none."""
+    op = recipe.members[-1]
+    arguments = arguments_of(recipe.members)
+    if g.updates(op):
+        candidates = [g.argument(state) for state in g.updates(op)][:1]
+    elif recipe.is_kernel or can_overwrite(op):
+        candidates = [arg for arg in arguments if _fits(arg, recipe, arguments)]
+    else:
+        candidates = []
+    if not recipe.is_kernel and can_overwrite(op) and not g.updates(op) and not _has_out(op):
+        candidates = [arg for arg in candidates if arg is op.args[0]]
+    candidates = [arg for arg in candidates if g.root(arg) not in protected and not g.external(g.root(arg))]
+    return [replace(recipe, overwrites=arg) for arg in candidates[:2]] or [recipe]
+
+
+def _has_out(op: Node) -> bool:
+    out = None if op.target in WRITES_TO_OUT else ops.with_out(op.target)  # type: ignore[arg-type]
+    return out is not None and not ops.has_tag(out, torch.Tag.generated)
+
+
+def _fits(arg: Node, recipe: Recipe, arguments: list[Node]) -> bool:
+    spec = g.spec(arg)
+    if spec != g.spec(recipe.outputs[0]) or not spec.is_dense or spec.nbytes != g.nbytes(g.root(arg)):
+        return False
+    if recipe.tiling and recipe.tiling.dims.get(arg) != recipe.tiling.output_dims[0]:
+        return False
+    return sum(g.root(other) is g.root(arg) for other in arguments) == 1

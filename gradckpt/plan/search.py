@@ -1,0 +1,109 @@
+"""Finds the plan that a user's goal asks for. Every search is seeded and bounded by steps, never by the clock."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from gradckpt import graph as g
+from gradckpt.plan.partition import Partitioner
+from gradckpt.plan.problem import Problem
+from gradckpt.plan.recipes import Recipe
+from gradckpt.plan.refine import Refiner
+from gradckpt.plan.schedule import Plan, from_keys
+
+_QUICK = 0.25
+_MEASURING_ROUNDS = 4
+
+
+@dataclass
+class Search:
+    problem: Problem
+    unreplayable: Collection[int] = ()
+
+    def __post_init__(self) -> None:
+        self.partitioner = Partitioner(self.problem, self.unreplayable)
+        self.eager_seconds = self.partitioner.keep_all.seconds
+        self._refiner: Refiner | None = None
+        self._seed = 0
+
+    def within(self, budget: int, start: Plan | None = None, effort: float = 1.0) -> Plan:
+        """The fastest plan found within `budget`, or else the leanest. All of its recipes are measured."""
+        plan = self._attempt(budget, start, effort)
+        for round_ in range(_MEASURING_ROUNDS + 1):
+            plan = confirmed(plan)
+            self._refiner = None
+            if plan.peak <= budget or self.problem.by_autograd or round_ == _MEASURING_ROUNDS:
+                break
+            if round_ == _MEASURING_ROUNDS - 1:
+                self.problem.withdraw(r for r in self.problem.recipes if not r.measured and r.tiling)
+            plan = self._refine(plan, budget, effort / 2)
+        return plan
+
+    def leanest(self, seconds: float = float("inf")) -> Plan:
+        """The plan with the least memory that was found within that time."""
+        best = self.partitioner.within(0)
+        if best.seconds > seconds:
+            best = self._attempt(self.partitioner.keep_all.peak, None, _QUICK)
+        best = self._descend(best, lambda plan, best: plan.seconds <= seconds)
+        polished = self.within(best.peak, best, 0.5)
+        return polished if polished.seconds <= max(seconds, best.seconds) else confirmed(best)
+
+    def knee(self, eager_peak: int) -> Plan:
+        """The plan beyond which each 1% of eager's memory costs more than 1% of eager's time."""
+
+        def cost(plan: Plan) -> float:
+            return plan.peak / max(eager_peak, 1) + plan.seconds / self.eager_seconds
+
+        shares = (0.7**step for step in range(12))
+        start = min((self.partitioner.within(int(share * eager_peak)) for share in shares), key=cost)
+        best = self._descend(self._attempt(start.peak, start, _QUICK), lambda plan, best: cost(plan) < cost(best), 0.93)
+        return self.within(best.peak, best, 0.5)
+
+    def _descend(self, best: Plan, acceptable: Callable[[Plan, Plan], bool], finest: float = 0.985) -> Plan:
+        """Lowers the budget in ever smaller steps, for as long as the plans are acceptable."""
+        ratio = 0.8
+        while ratio < finest:
+            budget = int(best.peak * ratio)
+            plan = confirmed(self._attempt(budget, best, _QUICK))
+            self._refiner = None
+            improved = plan.peak < best.peak and acceptable(plan, best)
+            best = plan if improved else best
+            ratio = ratio if improved and plan.peak <= budget else ratio**0.5
+        return best
+
+    def _attempt(self, budget: int, start: Plan | None, effort: float) -> Plan:
+        nested = self.partitioner.within(budget) if start is None or self.problem.by_autograd else start
+        if self.problem.by_autograd or (nested is self.partitioner.keep_all and nested.peak <= budget and not self.problem.fused):
+            return nested
+        return self._refine(nested, budget, effort)
+
+    def _refine(self, start: Plan, budget: int, effort: float) -> Plan:
+        self._refiner = self._refiner or Refiner(self.problem)
+        self._seed += 1
+        if not all(step in self._refiner.recipe_ids for step in start.steps):
+            start = from_keys(self.problem, [step.key for step in start.steps])
+        return self._refiner.refine(start, budget, effort, self._seed)
+
+
+def _likeness(recipe: Recipe) -> tuple:
+    """Equal for recipes that would measure alike, such as the same kernel in two blocks."""
+    manner = recipe.fused, recipe.tiling and recipe.tiling.label, recipe.overwrites is None
+    shapes = [g.spec(value) for value in (*recipe.inputs, *recipe.outputs)]
+    return *manner, *(op.target for op in recipe.members), *shapes
+
+
+def confirmed(plan: Plan) -> Plan:
+    """Measures the kernels that the plan uses. One that does not give the right bits gives way to its plain ops."""
+    problem = plan.problem
+    while unmeasured := [step for step in dict.fromkeys(plan.steps) if not step.measured]:
+        refused = {_likeness(step) for step in unmeasured if not problem.measure(step)}
+        for step in unmeasured:
+            step.measured = True
+        workspaces = {_likeness(step): step.workspace for step in unmeasured}
+        for recipe in problem.recipes:
+            if not recipe.measured:
+                recipe.workspace = workspaces.get(_likeness(recipe), recipe.workspace)
+        if refused:
+            essential = set(problem.plain.values())
+            problem.withdraw(r for r in problem.recipes if r not in essential and r.is_kernel and _likeness(r) in refused)
+            plan = from_keys(problem, [step.key for step in plan.steps])
+    return plan

@@ -1,0 +1,99 @@
+"""Which ops can run a slice at a time, so that their workspaces and intermediate results shrink to a slice's size.
+
+No reduction is ever cut along what it sums over. Even so a library may pick another algorithm for a slice, so a
+tiling is admitted only once it has given the same bits at the real size.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from gradckpt import graph as g
+from gradckpt import ops
+from gradckpt.ops import aten
+from gradckpt.runtime import primitives
+
+BATCH_TILES, CHANNEL_TILES = 8, 8
+
+# The positions of the arguments that have a row for each sample.
+_BY_SAMPLE = {
+    **dict.fromkeys(ops.CONVOLUTIONS, (0,)),
+    aten.max_pool2d_with_indices.default: (0,),
+    aten.max_pool3d_with_indices.default: (0,),
+    aten.avg_pool2d.default: (0,),
+    aten.max_pool2d_with_indices_backward.default: (0, 1, 7),
+    aten.max_pool3d_with_indices_backward.default: (0, 1, 7),
+    aten.avg_pool2d_backward.default: (0, 1),
+    aten.native_layer_norm.default: (0,),
+    aten.mm.default: (0,),
+    aten.addmm.default: (1,),
+    primitives.batch_norm_apply: (0,),
+    primitives.pack_bits: (0,),
+    primitives.unpack_bits: (0,),
+    primitives.relu_backward_from_bits: (0, 1),
+    primitives.pack_pool_indices: (0,),
+    primitives.unpack_pool_indices: (0,),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    label: str
+    count: int
+    dims: dict[Node, int]  # for each argument that is sliced
+    output_dims: tuple[int, ...]
+
+
+def batched_arguments(op: Node) -> list[Node] | None:
+    """The arguments to slice by sample, or None if the op's samples are not independent."""
+    results = g.results(op)
+    if g.is_pinned(op) or g.updates(op) or len(g.spec(results[0]).shape) < 2:
+        return None
+    shape = g.spec(results[0]).shape
+    if op.target in _BY_SAMPLE:
+        unbatched = op.target is aten.native_layer_norm.default and len(op.args[1]) == len(shape)  # type: ignore[arg-type]
+        return None if unbatched else [g.argument(op, place) for place in _BY_SAMPLE[op.target]]
+    if op.target is aten.convolution_backward.default:
+        return [g.argument(op), g.argument(op, 1)] if list(op.args[10]) == [True, False, False] else None  # type: ignore[arg-type]
+    if op.target is aten.cat.default:
+        return op.all_input_nodes if len(op.args) > 1 and op.args[1] % len(shape) else None  # type: ignore[operator]
+    if ops.has_tag(op.target, torch.Tag.pointwise) or op.target is aten._to_copy.default:
+        return [arg for arg in op.all_input_nodes if len(g.spec(arg).shape) == len(shape) and g.spec(arg).shape[0] > 1]
+    return None
+
+
+def by_batch(members: Sequence[Node], outputs: Sequence[Node]) -> Tiling | None:
+    sliced: set[Node] = set()
+    whole: set[Node] = set()
+    for op in members:
+        batched = batched_arguments(op)
+        if not batched:
+            return None
+        sliced.update(batched, (g.root(result) for result in g.results(op)))
+        whole.update(arg for arg in op.all_input_nodes if arg not in batched)
+    sizes = {g.spec(node).shape[0] for node in sliced}
+    if sliced & whole or len(sizes) > 1 or min(sizes) < 2:
+        return None
+    return Tiling("batch", min(BATCH_TILES, *sizes), dict.fromkeys(sliced, 0), (0,) * len(outputs))
+
+
+def by_channel(op: Node) -> Iterator[Tiling]:
+    """For the backward ops that sum over the batch."""
+
+    def tiling(label: str, dims: dict[int, int], output_dims: Sequence[int]) -> Iterator[Tiling]:
+        sliced = {g.argument(op, place): dim for place, dim in dims.items() if op.args[place] is not None}
+        channels = min(g.spec(arg).shape[dim] if g.spec(arg).numel else 0 for arg, dim in sliced.items())
+        if channels > 1 and len(sliced) == sum(op.args[place] is not None for place in dims):
+            outputs = tuple(output_dims[result.args[1]] for result in g.results(op))  # type: ignore[index]
+            yield Tiling(label, min(CHANNEL_TILES, channels), sliced, outputs)
+
+    if op.target is aten.native_batch_norm_backward.default and op.args[7]:
+        yield from tiling("channel", {0: 1, 1: 1, 2: 0, 5: 0, 6: 0}, (1, 0, 0))
+    elif op.target is aten.convolution_backward.default:
+        transposed, groups, (for_input, _, for_bias) = op.args[7], op.args[9], op.args[10]  # type: ignore[misc]
+        if not (transposed or for_input) and groups == 1:
+            yield from tiling("filter", {0: 1, 2: 0}, (0, 0, 0))
+            if not for_bias:
+                yield from tiling("channel", {1: 1, 2: 1}, (0, 1, 0))

@@ -1,0 +1,232 @@
+"""The memory simulator of `schedule`, in a form that can judge a small edit in about a microsecond.
+
+Steps sit in a sparse row of slots. Each value has a sorted list of events, from which its lifetimes follow. An edit
+notes the lifetimes of the values that it touches, before and after, as changes to memory from some slot onwards.
+"""
+
+from collections import namedtuple
+
+import numba
+import numpy
+
+# An event is slot * 4 + one of these.
+READ, OVERWRITE, WRITE = 0, 1, 2
+EMPTY = -1
+BLOCK = 32
+
+# Columns of `Timeline.recipes`, whose lists lie in `Timeline.lists`.
+INPUTS, OUTPUTS, END, WORKSPACE, OVERWRITES, FIRST_PART, LAST_PART, PINNED, TWIN, ANCHOR = range(10)
+# Columns of `Timeline.values`.
+SIZE, PRODUCERS, PRODUCERS_END, USUAL, EVENTS, COUNT, ROOM, TOUCHED = range(8)
+# Entries of `Timeline.counters`.
+EDITS, TOUCHES, CHANGES = range(3)
+MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
+
+Timeline = namedtuple(
+    "Timeline", "recipes values lists seconds slots parts events memory lift tallest edits touched changes counters"
+)
+
+# The functions allocate nothing, so numba need not count references: that would double their time.
+compiled = numba.njit(cache=True, error_model="numpy", _nrt=False)
+
+
+@compiled
+def note_change(t, slot, amount):
+    n = t.counters[CHANGES]
+    if amount != 0:
+        t.changes[n, 0], t.changes[n, 1] = slot, amount
+        t.counters[CHANGES] = min(n + 1, MOST_CHANGES - 1)
+
+
+@compiled
+def note_lifetimes(t, value, sign):
+    size, first = sign * t.values[value, SIZE], t.values[value, EVENTS]
+    end = first + t.values[value, COUNT]
+    for i in range(first, end):
+        slot, kind = t.events[i] >> 2, t.events[i] & 3
+        if kind == WRITE:
+            note_change(t, slot, size)
+        if i + 1 == end or t.events[i + 1] & 3 == WRITE:
+            note_change(t, slot + (kind != OVERWRITE), -size)
+
+
+@compiled
+def events_before(t, value, slot):
+    """The index of the value's first event at or after `slot`."""
+    i = t.values[value, EVENTS]
+    end = i + t.values[value, COUNT]
+    while i < end and t.events[i] >> 2 < slot:
+        i += 1
+    return i
+
+
+@compiled
+def is_read_after(t, value, slot):
+    i = events_before(t, value, slot + 1)
+    return i < t.values[value, EVENTS] + t.values[value, COUNT] and t.events[i] & 3 != WRITE
+
+
+@compiled
+def set_slot(t, slot, recipe):
+    """Puts `recipe` in an empty slot, or empties the slot."""
+    adding = recipe != EMPTY
+    r = recipe if adding else t.slots[slot]
+    for j in range(t.recipes[r, INPUTS], t.recipes[r, END]):
+        value = t.lists[j]
+        i = events_before(t, value, slot)
+        end = t.values[value, EVENTS] + t.values[value, COUNT]
+        if adding:
+            for k in range(end, i, -1):
+                t.events[k] = t.events[k - 1]
+            is_input = j < t.recipes[r, OUTPUTS]
+            t.events[i] = slot * 4 + ((OVERWRITE if value == t.recipes[r, OVERWRITES] else READ) if is_input else WRITE)
+        else:
+            for k in range(i, end - 1):
+                t.events[k] = t.events[k + 1]
+        t.values[value, COUNT] += 1 if adding else -1
+    t.slots[slot] = recipe
+
+
+@compiled
+def edit(t, slot, recipe):
+    """`set_slot`, noted so that it can be judged and undone. False if the edit has grown too large."""
+    r = recipe if recipe != EMPTY else t.slots[slot]
+    start, end = t.recipes[r, INPUTS], t.recipes[r, END]
+    if t.counters[EDITS] == MOST_EDITS or t.counters[TOUCHES] + end - start > MOST_TOUCHES:
+        return False
+    for j in range(start, end):
+        value = t.lists[j]
+        if recipe != EMPTY and t.values[value, COUNT] == t.values[value, ROOM]:
+            return False
+        if not t.values[value, TOUCHED]:
+            t.values[value, TOUCHED] = 1
+            t.touched[t.counters[TOUCHES]] = value
+            t.counters[TOUCHES] += 1
+            note_lifetimes(t, value, -1)
+    workspace = t.recipes[r, WORKSPACE] * (1 if recipe != EMPTY else -1)
+    note_change(t, slot, workspace)
+    note_change(t, slot + 1, -workspace)
+    n = t.counters[EDITS]
+    t.edits[n, 0], t.edits[n, 1], t.edits[n, 2] = slot, t.slots[slot], recipe
+    t.counters[EDITS] += 1
+    set_slot(t, slot, recipe)
+    return True
+
+
+@compiled
+def added_seconds(t):
+    total = 0.0
+    for n in range(t.counters[EDITS]):
+        total += t.seconds[t.edits[n, 2]] if t.edits[n, 2] != EMPTY else -t.seconds[t.edits[n, 1]]
+    return total
+
+
+@compiled
+def settle_changes(t):
+    """Notes the touched values' new lifetimes, and sorts the changes by slot. False if there are too many."""
+    for n in range(t.counters[TOUCHES]):
+        note_lifetimes(t, t.touched[n], 1)
+    count = 0
+    for n in range(t.counters[CHANGES]):
+        slot, amount = t.changes[n, 0], t.changes[n, 1]
+        i = count
+        while i > 0 and t.changes[i - 1, 0] > slot:
+            i -= 1
+        if i > 0 and t.changes[i - 1, 0] == slot:
+            t.changes[i - 1, 1] += amount
+            continue
+        for k in range(count, i, -1):
+            t.changes[k, 0], t.changes[k, 1] = t.changes[k - 1, 0], t.changes[k - 1, 1]
+        t.changes[i, 0], t.changes[i, 1] = slot, amount
+        count += 1
+    complete = t.counters[CHANGES] < MOST_CHANGES - 1
+    t.counters[CHANGES] = count
+    return complete
+
+
+@compiled
+def added_excess(t, budget):
+    """How much the edit adds to the sum, over all slots, of the bytes above the budget."""
+    total, level = 0, 0
+    for n in range(t.counters[CHANGES] - 1):
+        level += t.changes[n, 1]
+        start, end = t.changes[n, 0], t.changes[n + 1, 0]
+        for block in range(start // BLOCK, (end - 1) // BLOCK + 1 if level else 0):
+            above = t.lift[block] - budget
+            if t.tallest[block] + above + max(level, 0) > 0:
+                for slot in range(max(start, block * BLOCK), min(end, (block + 1) * BLOCK)):
+                    total += max(t.memory[slot] + above + level, 0) - max(t.memory[slot] + above, 0)
+    return total
+
+
+@compiled
+def commit(t):
+    """A slot's memory is `memory` plus its block's `lift`, so a long change touches only the blocks at its ends."""
+    level = 0
+    for n in range(t.counters[CHANGES] - 1):
+        level += t.changes[n, 1]
+        start, end = t.changes[n, 0], t.changes[n + 1, 0]
+        for block in range(start // BLOCK, (end - 1) // BLOCK + 1 if level else 0):
+            first, last = block * BLOCK, (block + 1) * BLOCK
+            if start <= first and last <= end:
+                t.lift[block] += level
+                continue
+            tallest = numpy.iinfo(numpy.int64).min
+            for slot in range(first, last):
+                t.memory[slot] += level * (start <= slot < end)
+                tallest = max(tallest, t.memory[slot])
+            t.tallest[block] = tallest
+    forget(t)
+
+
+@compiled
+def undo(t):
+    for n in range(t.counters[EDITS] - 1, -1, -1):
+        set_slot(t, t.edits[n, 0], t.edits[n, 1])
+    forget(t)
+
+
+@compiled
+def forget(t):
+    for n in range(t.counters[TOUCHES]):
+        t.values[t.touched[n], TOUCHED] = 0
+    t.counters[EDITS] = t.counters[TOUCHES] = t.counters[CHANGES] = 0
+
+
+@numba.njit(cache=True)
+def _zeros(shape):
+    return numpy.zeros(shape, numpy.int64)
+
+
+@numba.njit(cache=True)
+def lay_out(recipes, values, lists, seconds, steps, spacing):
+    """A timeline of `steps`, with room between them."""
+    length = (len(steps) * spacing // BLOCK + 2) * BLOCK
+    parts = numpy.full(length, numpy.iinfo(numpy.int32).max, numpy.int64)
+    values[:, COUNT], values[:, ROOM], part = 0, 8, 0
+    for index, r in enumerate(steps):
+        parts[index * spacing : (index + 1) * spacing] = part
+        part += recipes[r, FIRST_PART] < 0
+        for j in range(recipes[r, INPUTS], recipes[r, END]):
+            values[lists[j], ROOM] += 1
+    values[:, EVENTS] = numpy.cumsum(values[:, ROOM]) - values[:, ROOM]
+
+    t = Timeline(
+        recipes, values, lists, seconds, _zeros(length) + EMPTY, parts, _zeros(values[:, ROOM].sum()),
+        _zeros(length), _zeros(length // BLOCK), _zeros(length // BLOCK),
+        _zeros((MOST_EDITS, 3)), _zeros(MOST_TOUCHES), _zeros((MOST_CHANGES, 2)), _zeros(3),
+    )  # fmt: skip
+    for index, r in enumerate(steps):
+        slot = (index + 1) * spacing - 1
+        set_slot(t, slot, r)
+        t.memory[slot] += recipes[r, WORKSPACE]
+        t.memory[slot + 1] -= recipes[r, WORKSPACE]
+    for value in range(len(values)):
+        note_lifetimes(t, value, 1)
+        for n in range(t.counters[CHANGES]):
+            t.memory[t.changes[n, 0]] += t.changes[n, 1]
+        t.counters[CHANGES] = 0
+    t.memory[:] = numpy.cumsum(t.memory)
+    for block in range(len(t.tallest)):
+        t.tallest[block] = t.memory[block * BLOCK : (block + 1) * BLOCK].max()
+    return t

@@ -1,0 +1,63 @@
+"""Runs the `autograd` form: `torch.utils.checkpoint`, with replays that leave the model's state alone."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from gradckpt import torch_private
+
+
+class InputVars:
+    """The `input_vars`, of which those at `changing` may be different by the time of a replay."""
+
+    def __init__(self, source: "Sequence | InputVars", device: str, changing: Collection[int] = ()) -> None:
+        self._source, self.device, self.changing = source, device, changing
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return [self._get(each) for each in range(index.start, index.stop)] if isinstance(index, slice) else self._get(index)
+
+    def _get(self, index: int) -> Any:
+        return self._source[index]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+class _FirstRun(InputVars):
+    """Notes what a checkpoint reads. It takes its variables before it changes any."""
+
+    def __init__(self, source: InputVars) -> None:
+        super().__init__(source, source.device, source.changing)
+        self.seen: dict[int, tuple[Any, int]] = {}
+
+    def _get(self, index: int) -> Any:
+        value = super()._get(index)
+        if index not in self.seen:
+            noted = _copy(value) if index in self.changing else value
+            self.seen[index] = noted, torch_private.version_of(noted) if isinstance(noted, torch.Tensor) else 0
+        return value
+
+    def replay(self) -> InputVars:
+        """What the first run saw, with scratch copies of the state."""
+        for value, version in self.seen.values():
+            if isinstance(value, torch.Tensor):
+                torch_private.check_version(value, version)
+        values = {index: _copy(value) if index in self.changing else value for index, (value, _) in self.seen.items()}
+        return InputVars(values, self.device, self.changing)  # type: ignore[arg-type]
+
+
+def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor) -> Any:
+    first = _FirstRun(input_vars)
+    has_run = False
+
+    def run(_: torch.Tensor, *activations: torch.Tensor) -> Any:
+        nonlocal has_run
+        variables, has_run = first.replay() if has_run else first, True
+        return jojo(variables, *activations)
+
+    # Random ops on a device are replayed from the state of the devices that the arguments are on.
+    anchor = torch.empty(0, device=input_vars.device)
+    return torch.utils.checkpoint.checkpoint(run, anchor, *activations, use_reentrant=False)

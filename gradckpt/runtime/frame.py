@@ -1,0 +1,151 @@
+"""Runs the `scheduled` form under autograd.
+
+Each segment is one autograd node, and the nodes are chained by an empty token. Activations and their gradients pass
+through a frame, because autograd would hold on to them for the whole of a node's backward. Parameter gradients do go
+through autograd, so hooks and DDP see them segment by segment.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradckpt import torch_private
+from gradckpt.errors import GradckptError
+from gradckpt.spec import Spec
+
+
+class Frame:
+    """What one call of the model carries from segment to segment, and from forward to backward."""
+
+    def __init__(self, input_vars: Sequence[Tensor]) -> None:
+        self.input_vars = input_vars
+        self.outputs: list[Tensor] = []
+        self._values: dict[str, Any] = {}
+        self._kept: dict[str, Any] = {}  # what forward left, for as long as another backward may need it
+        self._versions: list[int] = []
+        self._gradients: list[Tensor | None] = []
+        self._ignored: set[int] = set()
+        self._output_specs: list[Spec] = []
+
+    def inputs(self, *indices: int) -> list[Tensor]:
+        """Some of the `input_vars`, checked as autograd checks the tensors that it saved."""
+        for index in indices:
+            torch_private.check_version(self.input_vars[index], self._versions[index])
+        return [self.input_vars[index] for index in indices]
+
+    def keep(self, **values: Any) -> None:
+        self._values.update(values)
+
+    def peek(self, name: str) -> Any:
+        return self._values[name]
+
+    def pop(self, name: str) -> Any:
+        """A value that the caller may overwrite."""
+        value = self._values.pop(name)
+        return value.clone() if self._kept.get(name) is value else value
+
+    def gradient(self, output: int) -> Tensor:
+        """The incoming gradient of an output, in the layout that backward was traced with."""
+        gradient, self._gradients[output] = self._gradients[output], None
+        spec = self._output_specs[output].for_gradient()
+        if gradient is None:
+            return spec.empty().zero_()
+        return gradient if gradient.stride() == spec.stride else spec.empty().copy_(gradient)
+
+    def unless_ignored(self, gradient: Tensor, *outputs: int) -> Tensor:
+        """`gradient`, or zeros if it comes only from outputs that the loss ignores."""
+        return gradient.zero_() if self._ignored.issuperset(outputs) else gradient
+
+    def if_reached(self, gradient: Tensor, *outputs: int) -> Tensor | None:
+        return None if self._ignored.issuperset(outputs) else gradient
+
+    def end_forward(self) -> list[Tensor]:
+        self._versions = list(map(torch_private.version_of, self.input_vars))
+        self._kept, self._values = self._values, {}
+        self._output_specs = list(map(Spec.of, self.outputs))
+        # Aliases, so that the history which autograd gives them does not lead from this frame back to itself.
+        outputs, self.outputs = [output.detach() for output in self.outputs], []
+        return outputs
+
+    def shared(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs whose memory backward reads, or another output shares: changing one in place is an error."""
+        storages = list(map(torch_private.storage_id, outputs))
+        read = {torch_private.storage_id(value) for value in self._kept.values()} if len(outputs) else set()
+        return [output for output, storage in zip(outputs, storages) if storage in read or storages.count(storage) > 1]
+
+    def begin_backward(self, gradients: Sequence[Tensor | None]) -> None:
+        self._gradients = list(gradients)
+        self._ignored = {index for index, gradient in enumerate(gradients) if gradient is None}
+        self._values = dict(self._kept)
+        if not torch_private.graph_is_retained():
+            self._kept = {}
+
+    def end_backward(self) -> None:
+        self._values, self._gradients = {}, []
+        if not torch_private.graph_is_retained():
+            self.input_vars = []
+
+
+class _Segment(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, frame: Frame, jojo: Callable, backward: Callable, token: Tensor, *trained: Tensor) -> Tensor:
+        ctx.frame, ctx.jojo_backward, ctx.is_first = frame, backward, not token.requires_grad
+        jojo(frame)
+        return torch.empty_like(token)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> tuple:  # type: ignore[override]
+        with torch_private.without_autocast():
+            gradients = ctx.jojo_backward(ctx.frame)
+        if ctx.is_first:
+            ctx.frame.end_backward()
+        return None, None, None, token, *gradients
+
+
+class _Outputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, frame: Frame, constant: Sequence[int], inner: Sequence[int], token: Tensor) -> tuple:
+        outputs = frame.end_forward()
+        ctx.frame, ctx.device, ctx.inner = frame, token.device, [weakref.ref(outputs[index]) for index in inner]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[index] for index in constant))
+        ctx.save_for_backward(token, *frame.shared(outputs))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
+        if torch.is_grad_enabled():
+            raise GradckptError(
+                "create_graph=True needs autograd's own backward, and this module has a scheduled one",
+                hint='compile with backward="autograd" (--backward autograd)',
+            )
+        if any(output is not None and torch_private.has_gradient_hooks(output) for output in (r() for r in ctx.inner)):
+            raise GradckptError(
+                "an output has a gradient hook or retain_grad, but other outputs are computed from it inside the "
+                "compiled module, where that hook cannot see their gradients",
+                hint='compile with backward="autograd" (--backward autograd)',
+            )
+        # Raises autograd's own errors for a second backward, and for an output that was changed in place.
+        _ = ctx.saved_tensors
+        ctx.frame.begin_backward(gradients)
+        return None, None, None, torch.empty(0, device=ctx.device)
+
+
+class Step:
+    """The driver's handle on one call of the model."""
+
+    def __init__(self, input_vars: Sequence[Tensor], device: str) -> None:
+        self._frame = Frame(input_vars)
+        self._token = torch.empty(0, device=device)
+
+    def checkpoint(self, jojo: Callable, backward: Callable, trains: Sequence[int] = ()) -> None:
+        """Runs `jojo` now and `backward` in its turn, which returns the gradients of the `input_vars` at `trains`."""
+        trained = [self._frame.input_vars[index] for index in trains]
+        self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
+
+    def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = ()) -> tuple[Tensor, ...]:
+        """Those at `constant` need no gradient, and those at `inner` are also used to compute others."""
+        return _Outputs.apply(self._frame, constant, inner, self._token)

@@ -1,0 +1,92 @@
+"""Runs a program and the original on the same step, and names the first tensor that differs."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradckpt import torch_private
+from gradckpt.errors import GradckptError, origin_of
+from gradckpt.measure.probe import same_bits
+from gradckpt.runtime.kernel import intercepting_fused_kernels
+from gradckpt.trace import Trace
+from gradckpt.verify.fused import KernelChecker, SplitBatchNorms
+from gradckpt.verify.rehearsal import Outcome, Rehearsal
+
+# The original may keep this share of what it saves at a time, so it runs forward about five more times.
+_WINDOW_SHARE = 8
+_SMALLEST_WINDOW = 2**22
+_HINT = "compile the model again; if this text is fresh from the compiler, compile the model's blocks one by one"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    peak: int  # measured
+    kernels: int = 0
+    noise: float = 0.0  # how far the original is from itself, where its kernels are not deterministic
+
+    def __str__(self) -> str:
+        match = f"match within the original's own noise ({self.noise:.0e})" if self.noise else "match bit for bit"
+        if self.kernels:
+            return f"{self.kernels} fused kernels match their aten ops; run as those, outputs, gradients and buffers {match}"
+        return f"outputs, gradients, buffers and the random stream {match}"
+
+
+def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> Verdict:
+    with torch_private.isolated(), torch.no_grad():
+        rehearsal = Rehearsal(trace)
+        checker = KernelChecker()
+
+        def original() -> Outcome:
+            with SplitBatchNorms() if fused else contextlib.nullcontext():
+                return rehearsal.run_original(max(eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW))
+
+        try:
+            peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
+            with intercepting_fused_kernels(checker):
+                got, unfused_peak = rehearsal.run_program(program, measure=not fused)
+        except (GradckptError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = f"the generated code raised {type(error).__name__}: {error}"
+            raise GradckptError(cause, origin=origin_of(error), hint=_HINT) from error
+        expected = original()
+        differing = _differing(got, expected)
+        noise = 0.0
+        if differing:
+            again = original()
+            noise = max((_distance(again.get(name), expected.get(name)) for name in _differing(again, expected)), default=0.0)
+        for name in differing:
+            distance = _distance(got.get(name), expected.get(name))
+            if not noise or not distance <= min(8 * noise, 0.1):
+                raise GradckptError(
+                    f"{name} differs from the original's",
+                    detail=_describe(got.get(name), expected.get(name)),
+                    hint=_HINT,
+                )
+        return Verdict(max(peak, unfused_peak), len(checker.checked), noise)
+
+
+def _differing(got: Outcome, expected: Outcome) -> list[str]:
+    def same(ours: Tensor | None, theirs: Tensor | None) -> bool:
+        return ours is theirs if ours is None or theirs is None else same_bits(ours, theirs)
+
+    return [name for name in expected | got if not same(got.get(name), expected.get(name))]
+
+
+def _distance(got: Tensor | None, expected: Tensor | None) -> float:
+    if got is None or expected is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return float("inf")
+    difference = torch.linalg.vector_norm((got.double() - expected.double()).nan_to_num())
+    return float(difference / torch.linalg.vector_norm(expected.double().nan_to_num()).clamp(min=1e-300))
+
+
+def _describe(got: Tensor | None, expected: Tensor | None) -> str:
+    if got is None or expected is None:
+        return f"Only the {'original' if got is None else 'generated code'} has one."
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return f"It is {got.dtype}{list(got.shape)}, and the original's is {expected.dtype}{list(expected.shape)}."
+    largest = float((got.double() - expected.double()).abs().max())
+    return f"The largest difference is {largest:.3g}, in values of up to {float(expected.double().abs().max()):.3g}."
