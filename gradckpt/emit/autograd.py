@@ -31,7 +31,6 @@ class _Writer:
     def __init__(self, plan: Plan, forward: ForwardGraph) -> None:
         self.forward, self.count = forward, plan.problem.segments
         self.outputs, _ = g.outputs_and_gradients(forward.graph)
-        self.names = {node.meta["name"] for node in forward.graph.nodes if "name" in node.meta}
         self.groups: list[list[str]] = []
         self.ops: list[list[Node]] = [[] for _ in range(self.count)]
         self.homes: dict[Node, int] = {}
@@ -90,7 +89,7 @@ class _Writer:
 
     def segment(self, number: int) -> list[str]:
         ops = self.ops[number]
-        name = Scope(module_span(ops)[0], self.names)
+        name = Scope(module_span(ops)[0], (node for op in ops for node in [*op.all_input_nodes, *g.results(op)]))
         variables = {arg.meta["index"]: name(arg) for op in ops for arg in op.all_input_nodes if arg.op == "placeholder"}
         lines = spelling.take_input_vars(variables, "input_vars")
         lines += [f"{name(node)} = {name(node)}.clone()  # a replay needs the original" for node in self.copied[number]]

@@ -32,13 +32,12 @@ class _Writer:
         self.plan, self.problem = plan, plan.problem
         self.kernels = KernelTable()
         self.outputs, _ = g.outputs_and_gradients(self.problem.graph)
-        names = {node.meta["name"] for node in self.problem.graph.nodes if "name" in node.meta}
         own_ops: list[list[Node]] = [[] for _ in range(self.problem.segments)]
         for op in self.problem.plain:
             if not op.meta["backward"]:
                 own_ops[self.problem.segment_of(op)].append(op)
         spans = list(map(module_span, own_ops))
-        self.scopes = [Scope(module, names) for module, _ in spans]
+        self.modules = [module for module, _ in spans]
         self.titles = [title for _, title in spans]
         self.sources = gradient_sources(self.problem.graph) if len(self.problem.seeds) > 1 else {}
         self.stored: set[Node] = set()  # the values in the frame
@@ -109,8 +108,10 @@ class _Body:
     """The statements of one part of the step."""
 
     def __init__(self, writer: _Writer, segment: int, part: int) -> None:
-        self.writer, self.scope = writer, writer.scopes[segment]
-        self.indices = writer.plan.parts[part]
+        self.writer, self.indices = writer, writer.plan.parts[part]
+        steps = (writer.plan.steps[index] for index in self.indices)
+        values = (g.external(value) or value for step in steps for value in (*step.inputs, *step.outputs))
+        self.scope = Scope(writer.modules[segment], values)
         self.lines: list[str] = []
         self.local: dict[Node, bool] = {}  # and whether the frame lacks it
         self.externals: dict[Node, None] = {}

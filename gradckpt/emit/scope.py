@@ -24,15 +24,19 @@ def module_span(ops: Iterable[Node]) -> tuple[str, str]:
 
 
 class Scope:
-    """Inside the segment `layer1.0`, `layer1_0_conv1` is `conv1`."""
+    """Inside the segment `layer1.0`, `layer1_0_conv1` is `conv1`, unless the function has another `conv1`."""
 
-    def __init__(self, module: str, all_names: set[str]) -> None:
-        self._prefix = f"{identifier(module)}_" if module else ""
-        self._all_names = all_names
+    def __init__(self, module: str, nodes: Iterable[Node]) -> None:
+        prefix = f"{identifier(module)}_" if module else ""
+        names = {node.meta["name"]: node.meta["name"] for node in nodes}
+        taken = {*names, *RESERVED}
+        for name in names:
+            start = "grad_" * name.startswith("grad_")
+            short = start + name.removeprefix(start).removeprefix(prefix)
+            if short.isidentifier() and short not in taken and not short.startswith("kernel_"):
+                names[name] = short
+                taken.add(short)
+        self._names = names
 
     def __call__(self, node: Node) -> str:
-        name = node.meta["name"]
-        start = "grad_" * name.startswith("grad_")
-        short = start + name.removeprefix(start).removeprefix(self._prefix)
-        usable = short.isidentifier() and short not in self._all_names and short not in RESERVED
-        return short if usable and not short.startswith("grad_" * (not start) or "kernel_") else name
+        return self._names.get(node.meta["name"], node.meta["name"])

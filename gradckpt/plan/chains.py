@@ -17,21 +17,24 @@ from gradckpt.runtime import primitives
 
 _LONGEST = 12
 _UNPACKERS = (primitives.unpack_bits, primitives.unpack_pool_indices)
+_FROM_PACKED = (*_UNPACKERS, primitives.relu_backward_from_bits)
 # Slow unless fused: in a fused plan they never run on their own.
 FUSED_ALONE = (
-    *_UNPACKERS,
+    *_FROM_PACKED,
     primitives.batch_norm_statistics,
     primitives.batch_norm_apply,
     primitives.pack_bits,
-    primitives.relu_backward_from_bits,
     primitives.pack_pool_indices,
 )
-_REDUCTIONS = (
+_TWO_PASSES = (
     aten.native_batch_norm_backward.default,
-    aten.native_layer_norm.default,
     aten.native_layer_norm_backward.default,
     aten.native_group_norm.default,
     aten.native_group_norm_backward.default,
+)
+_REDUCTIONS = (
+    *_TWO_PASSES,
+    aten.native_layer_norm.default,
     aten._softmax.default,
     aten._softmax_backward_data.default,
     aten.sum.dim_IntList,
@@ -73,14 +76,15 @@ class Chains:
                 if (tiled or self.fused) and admits(last):
                     grown = self._grow(last, admits, tiled, packed, recomputed)
                     for members in [grown, ([last], outputs_of(last))]:
-                        if (key := (tuple(members[0]), tiled)) not in seen:
+                        circular = set(members[1]) & set(map(g.root, arguments_of(members[0])))
+                        if (key := (tuple(members[0]), tiled)) not in seen and not circular:
                             seen.add(key)
                             yield from self._recipes(*members, tiled, workspace)
         for cut in tiling.by_channel(last):
             yield from self._tiled([last], outputs_of(last), cut, workspace)
 
     def fused_recipe(self, members: list[Node], outputs: list[Node]) -> Recipe:
-        passes = 2 if any(op.target in _REDUCTIONS[:1] + _REDUCTIONS[3:5] for op in members) else 1
+        passes = 2 if any(op.target in _TWO_PASSES for op in members) else 1
         moved = passes * traffic(arguments_of(members)) + traffic(outputs)
         seconds = time_model.seconds(self.hardware, members, moved, launches=2 * passes)
         return _recipe(members, outputs, fused=True, seconds=seconds)
@@ -116,7 +120,7 @@ class Chains:
         outputs = outputs_of(last)
         visited: set[Node] = set()
 
-        def visit(op: Node, depth: int) -> None:
+        def visit(op: Node) -> None:
             for arg in [] if flops(op) and op is not last else op.all_input_nodes:
                 value = g.root(arg)
                 if value in visited or len(visited) > _LONGEST or not _is_reachable(arg, tiled):
@@ -131,10 +135,10 @@ class Chains:
                 elif source.target not in _UNPACKERS and not (recomputed and self._is_cheap(value, last)):
                     continue
                 visited.update(outputs_of(source))
-                visit(source, depth + 1)
+                visit(source)
             members.append(op)
 
-        visit(last, 0)
+        visit(last)
         for value in list(outputs) if packed else ():
             if (packer := value.meta.get("packed")) and admits(packer) and last.target not in _UNPACKERS:
                 members.append(packer)
@@ -147,7 +151,7 @@ class Chains:
         """The op that computes `value` inside a chain."""
         if value.op == "placeholder" or value in self.protected:
             return None
-        others = [op for op in self.alternatives.get(value, []) if packed or op.target not in FUSED_ALONE[:2] + FUSED_ALONE[5:]]
+        others = [op for op in self.alternatives.get(value, []) if packed or op.target not in _FROM_PACKED]
         return others[0] if others else g.producer(value)
 
     def _has_one_reader(self, value: Node) -> bool:

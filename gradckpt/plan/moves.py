@@ -7,12 +7,14 @@ import numpy
 
 from gradckpt.plan.timeline import (
     ANCHOR,
+    CHANGES,
     COUNT,
     EDITS,
     EMPTY,
     END,
     EVENTS,
     FIRST_PART,
+    HOME,
     INPUTS,
     LAST_PART,
     OUTPUTS,
@@ -245,3 +247,42 @@ def anneal(recipes, values, lists, seconds, urn, start, budget, rounds, moves, h
         penalty *= 1.15 if excess else 0.8
         steps = t.slots[t.slots != EMPTY]
     return best
+
+
+@compiled
+def _displacement(t, recipe, slot, forward_parts):
+    is_replay = t.recipes[recipe, HOME] < forward_parts <= t.parts[slot]
+    return 0 if is_replay else abs(t.parts[slot] - t.recipes[recipe, HOME])
+
+
+@compiled
+def _tidy_round(t, rng, budget, forward_parts):
+    for slot in range(len(t.slots)):
+        for _ in range(8):
+            recipe = t.slots[slot]
+            if recipe == EMPTY or t.recipes[recipe, PINNED] or not edit(t, slot, EMPTY):
+                break
+            target = _shifted(t, rng, recipe, slot)
+            if _place(t, recipe, target) and _mend(t, rng) and settle_changes(t) and added_seconds(t) <= 1e-12:
+                further = _displacement(t, recipe, target, forward_parts) - _displacement(t, recipe, slot, forward_parts)
+                area = 0.0
+                for n in range(t.counters[CHANGES]):
+                    area -= t.changes[n, 0] * float(t.changes[n, 1])
+                if (further < 0 or (further == 0 and area < 0)) and added_excess(t, budget) <= 0:
+                    commit(t)
+                    continue
+            undo(t)
+
+
+@numba.njit(cache=True)
+def tidy(recipes, values, lists, seconds, steps, budget, forward_parts):
+    """Moves each step back to its own segment and each replay up to its use, where the budget allows.
+
+    Annealing leaves steps wherever they happen to fit, which makes the text hard to read.
+    """
+    rng = numpy.zeros(1, numpy.uint64)
+    for _ in range(24):
+        t = lay_out(recipes, values, lists, seconds, steps, _SPACING)
+        _tidy_round(t, rng, budget, forward_parts)
+        steps = t.slots[t.slots != EMPTY]
+    return steps

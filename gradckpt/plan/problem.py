@@ -114,7 +114,8 @@ class Problem:
                 # Of two equal ways, the original wins.
                 recipe.seconds = time_model.op_seconds(self.costs, op) * (1.001 if g.is_alternative(op) else 1)
                 recipe.workspace = op.meta.get("workspace", 0)
-                if "workspace" not in op.meta and op.target is not primitives.filled and not self.measure(recipe):
+                is_known = "workspace" in op.meta or op.target is primitives.filled or g.is_pinned(op)
+                if not is_known and not self.measure(recipe):
                     continue
             recipe.pinned = g.is_pinned(op)
             self.plain[op] = self._offer(recipe)[0]

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from gradckpt import graph as g
 from gradckpt.plan import timeline as columns
-from gradckpt.plan.moves import anneal
+from gradckpt.plan.moves import anneal, tidy
 from gradckpt.plan.problem import Problem
 from gradckpt.plan.recipes import Recipe
 from gradckpt.plan.schedule import Plan, are_twins, without_unused
@@ -51,6 +51,7 @@ class Refiner:
             *(inputs, outputs, len(self._lists), recipe.workspace, self.value_ids.get(recipe.overwritten, EMPTY)),  # type: ignore[arg-type]
             *(recipe.parts if recipe.members else (-1, -1)),
             *(recipe.pinned, self.recipe_ids.get(twin, EMPTY), self.value_ids.get(anchor, EMPTY)),  # type: ignore[arg-type]
+            recipe.parts[recipe.parts[0] >= self.problem.segments],
         ]
 
     def _value_row(self, value: Node) -> list[int]:
@@ -72,4 +73,8 @@ class Refiner:
         tables = (self.recipes, self.values, self.lists, self.seconds, urn)
         rounds = max(int(_ROUNDS * effort**0.5), 1)
         best = anneal(*tables, steps, budget, rounds, moves // rounds, 0.3 * typical, 0.005 * typical, penalty, seed)
-        return Plan(self.problem, without_unused([self.all_recipes[index] for index in best]))
+        best = tidy(*tables[:-1], best, max(budget, self._plan(best).peak), self.problem.segments)
+        return self._plan(best)
+
+    def _plan(self, steps: numpy.ndarray) -> Plan:
+        return Plan(self.problem, without_unused([self.all_recipes[index] for index in steps]))

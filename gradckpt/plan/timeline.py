@@ -15,7 +15,7 @@ EMPTY = -1
 BLOCK = 32
 
 # Columns of `Timeline.recipes`, whose lists lie in `Timeline.lists`.
-INPUTS, OUTPUTS, END, WORKSPACE, OVERWRITES, FIRST_PART, LAST_PART, PINNED, TWIN, ANCHOR = range(10)
+INPUTS, OUTPUTS, END, WORKSPACE, OVERWRITES, FIRST_PART, LAST_PART, PINNED, TWIN, ANCHOR, HOME = range(11)
 # Columns of `Timeline.values`.
 SIZE, PRODUCERS, PRODUCERS_END, USUAL, EVENTS, COUNT, ROOM, TOUCHED = range(8)
 # Entries of `Timeline.counters`.

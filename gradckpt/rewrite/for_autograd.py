@@ -100,9 +100,14 @@ class ForwardGraph:
         changed = _changed_by(op)
         copy.meta["has_effect"] = bool(changed) or "draw" in node.meta or node.meta["val"] is None
         for argument in changed:
-            if argument.meta["storage"] == node.meta["storage"]:
-                self._copies[node] = self._copies[argument]  # an in-place op returns the very same tensor
+            if argument.meta["storage"] != node.meta["storage"]:
+                continue
+            # An in-place op returns the very same tensor, which takes a new name only if it is done with the old.
+            if self._copies[argument].op == "placeholder" or max(argument.users) is not op:
+                self._copies[node] = self._copies[argument]
                 copy.meta["val"] = None
+            else:
+                copy.meta["renames"] = self._copies[argument]
         copy.meta["has_effect"] &= op is node
 
     def _add_call(self, call: FunctionCall, index: int) -> None:
@@ -124,13 +129,14 @@ class ForwardGraph:
 
     def _forbid_cuts_through_aliases(self) -> None:
         """A segment copies an input before changing it, which a view made in an earlier segment would not follow."""
-        seen = set(self._state)
+        seen, bases = set(self._state), set()
         for node in self.graph.nodes:
             storage = node.meta.get("storage")
             if node.op != "call_function" or not isinstance(storage, int) or not node.users:
                 continue
-            is_view = storage in seen
+            is_view = storage in seen and node.meta.get("renames") not in bases
             seen.add(storage)
+            bases |= set() if is_view else {node}
             last_use = max(user.meta.get("position", 10**6) for user in node.users)
             is_state = storage in self._state and self.changes(self._state[storage])
             until = last_use if is_state else min(last_use, max(self.writes.get(storage, [0]))) if is_view else 0

@@ -37,14 +37,13 @@ class _FirstRun(InputVars):
         value = super()._get(index)
         if index not in self.seen:
             noted = _copy(value) if index in self.changing else value
-            self.seen[index] = noted, torch_private.version_of(noted) if isinstance(noted, torch.Tensor) else 0
+            self.seen[index] = noted, torch_private.version_of(noted)
         return value
 
     def replay(self) -> InputVars:
         """What the first run saw, with scratch copies of the state."""
         for value, version in self.seen.values():
-            if isinstance(value, torch.Tensor):
-                torch_private.check_version(value, version)
+            torch_private.check_version(value, version)
         values = {index: _copy(value) if index in self.changing else value for index, (value, _) in self.seen.items()}
         return InputVars(values, self.device, self.changing)  # type: ignore[arg-type]
 

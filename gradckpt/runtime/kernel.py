@@ -76,7 +76,9 @@ class Kernel:
         outputs = [] if into is None else [args[into]]
         for start in range(0, size, length):
             cut = partial(torch.narrow, start=start, length=min(length, size - start))
-            tiles = self._run([arg if dim is None else cut(arg, dim) for arg, dim in zip(args, self.dims)], None)
+            # Kernels sum in another order over a tensor with gaps, so a slice of channels is copied.
+            sliced = (arg if dim is None else cut(arg, dim).clone() if dim else cut(arg, dim) for arg, dim in zip(args, self.dims))
+            tiles = self._run(list(sliced), None)
             for index, dim in enumerate(self.output_dims):
                 if index == len(outputs):
                     shape = (*tiles[index].shape[:dim], size, *tiles[index].shape[dim + 1 :])
