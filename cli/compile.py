@@ -10,6 +10,7 @@ from gradckpt.files import check_writable, is_generated_python, write_file
 from gradckpt.units import parse_budget, parse_bytes, parse_slowdown
 
 from . import options
+from .input_spec import suggesting_integers
 from .recipe import recipe_for
 
 
@@ -45,11 +46,10 @@ def compile_command(
       from model_ckpt import Checkpointed
       model = Checkpointed(model)
     """
-    # Whatever can be refused without torch is refused before the seconds that importing it takes.
-    for parse, typed in [(parse_budget, budget), (parse_slowdown, slowdown)]:
+    # Catch slips in values and paths now, before the seconds that importing torch takes.
+    for parse, typed in [(parse_budget, budget), (parse_slowdown, slowdown), (parse_bytes, reserve)]:
         if typed is not None:
             parse(typed)
-    reserve_bytes = None if reserve is None else parse_bytes(reserve)
     recipe = recipe_for(model).with_options(
         args=args, inputs=inputs, device=device, amp=amp, channels_last=channels_last
     )
@@ -63,7 +63,7 @@ def compile_command(
     from .loading import load
 
     loaded = load(recipe, weights)
-    with loaded.autocast():
+    with loaded.autocast(), suggesting_integers(recipe.inputs):
         compilation = compile_source(
             loaded.model,
             loaded.args,
@@ -72,7 +72,7 @@ def compile_command(
             slowdown=slowdown,
             backward=backward,
             kernels=kernels,
-            reserve=reserve_bytes,
+            reserve=reserve,
             made_from=loaded.recipe.made_from(output),
         )
     write_file(output, compilation.source, is_generated_python)

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gradckpt.errors import GradckptError
@@ -79,6 +81,17 @@ def check_input_bytes(total: int) -> None:
             f"the inputs come to more than the limit of {format_bytes(MAX_INPUT_BYTES)}",
             hint="check the shapes, or use a smaller batch",
         )
+
+
+@contextmanager
+def suggesting_integers(specs: tuple[InputSpec, ...]) -> Iterator[None]:
+    """Add a hint where an embedding refuses an input that was given no type, and so is floating-point."""
+    try:
+        yield
+    except GradckptError as error:
+        if "'indices'" in error.cause and (untyped := [spec for spec in specs if not spec.dtype]):
+            error.hint = f"give inputs of integers their type, as in --input {untyped[0]}:int64"
+        raise
 
 
 def _parse_shape(sizes: str, text: str) -> tuple[int, ...]:

@@ -61,6 +61,11 @@ def load(recipe: Recipe, weights: Path | None = None) -> Loaded:
                 model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         specs = recipe.inputs
         if not specs and not has_examples(module):
+            if recipe.generated:
+                raise GradckptError(
+                    f"{recipe.generated} was made from example_inputs(), which {name.source} does not have",
+                    hint="give the MODEL that it was made from, or compile again",
+                )
             specs = (guess_image_input(model),)
             log.info(f"Assumed   --input {specs[0]}; pass the shape you use if it differs")
         inputs = Flattened(make_inputs(specs, module, model))

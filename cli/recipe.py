@@ -86,7 +86,7 @@ def recorded_recipe(generated: Path, model: ModelName | None = None) -> Recipe:
         if not (model := model or recorded):
             raise GradckptError(f"{generated} does not record its model", hint="give the model's own file as MODEL")
         options = {key: record.get(key) for key in ["args", "inputs", "device", "amp", "channels_last"]}
-        return Recipe(model, generated=generated).with_options(**options)
+        return Recipe(model, generated=generated if record else None).with_options(**options)
 
 
 def _read_made_from(generated: Path) -> dict[str, Any]:

@@ -32,6 +32,9 @@ def verify_command(
     """
     made_for = recorded_recipe(generated, recipe_for(model).model).with_options(args=args)
     asked = made_for.with_options(inputs=inputs, device=device, amp=amp, channels_last=channels_last)
+    if not made_for.generated:
+        # Text saved from the Python API records no options, so those given must be its setting.
+        made_for = asked
 
     from gradckpt.runtime import load_source
 
@@ -49,4 +52,5 @@ def _verify(checkpointed: type, recipe: Recipe, weights: Path | None, *, respeci
 
     loaded = load(recipe, weights)
     with loaded.autocast():
-        print(verify_file(checkpointed, loaded.model, loaded.args, loaded.kwargs, respecialise=respecialise))
+        verdict = verify_file(checkpointed, loaded.model, loaded.args, loaded.kwargs, respecialise=respecialise)
+    print(f"Verified  {loaded.recipe.model} {'with the options given' if respecialise else 'as compiled'}: {verdict}")
