@@ -9,6 +9,7 @@ import typer
 import gradckpt
 
 from .compile import compile_command
+from .export import export_command
 from .verify import verify_command
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command("compile")(compile_command)
 app.command("verify")(verify_command)
+app.command("export")(export_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -41,6 +43,7 @@ def _overview(
       gradckpt compile model.py --input 32x3x224x224 --budget 25%
       gradckpt compile torchvision.models:resnet50 --device cuda --amp
       gradckpt verify model.py model_ckpt.py
+      gradckpt export model_ckpt.py -o net.onnx --weights best.pt
     """
 
 

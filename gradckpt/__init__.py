@@ -7,13 +7,15 @@ from gradckpt.errors import GradckptError
 
 if TYPE_CHECKING:
     from gradckpt.compiler import compile
+    from gradckpt.exporting.api import export
 
 __version__ = "0.1.0"
-__all__ = ["GradckptError", "compile"]
+__all__ = ["GradckptError", "compile", "export"]
 
 # Importing torch takes seconds, which `gradckpt --help` must not pay.
 _HOMES = {
     "compile": "gradckpt.compiler",
+    "export": "gradckpt.exporting.api",
 }
 
 

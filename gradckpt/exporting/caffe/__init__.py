@@ -1,0 +1,1 @@
+"""Translate an aten graph to stock BVLC Caffe layers."""
