@@ -19,7 +19,7 @@ def candidate_names(module: ModuleType, args: dict[str, Any]) -> list[str]:
     if callable(values.get("build")):
         return ["build"]
     file = Path(values.get("__file__") or "")
-    tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
+    tree = ast.parse(file.read_bytes() if file.suffix.lower() == ".py" else "")
     classes = {
         name: value
         for name, value in values.items()

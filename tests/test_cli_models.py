@@ -123,6 +123,12 @@ def test_a_module_in_this_folder_can_be_named(workspace):
     assert len(workspace.load("zoo.nets:Net", args=["depth=1"], **ONE_INPUT).model.blocks) == 1
 
 
+@pytest.mark.parametrize("name", ["MODEL.PY", "réseau v1.2.py", "模型.py"])
+def test_any_file_name_will_do(workspace, name):
+    workspace.write(name, NET, EXAMPLE)
+    assert workspace.load(name).recipe.model.name == "Net"
+
+
 def test_a_file_named_like_a_library_does_not_replace_it(workspace):
     workspace.write("inspect.py", NET, EXAMPLE)
     workspace.load("inspect.py")
