@@ -60,6 +60,12 @@ def test_a_model_in_training_is_exported_in_eval_mode_and_left_as_it_was(path):
     assert_matches(run(exported, X), model.eval(), X)
 
 
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_a_wrapper_for_training_is_seen_through(path, wrap):
+    model = small_net()
+    assert_matches(run(gradckpt.export(wrap(model), [X], path), X), model, X)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_any_precision_and_layout_is_exported_as_float32(path, dtype):
     model = small_net().to(dtype, memory_format=torch.channels_last)

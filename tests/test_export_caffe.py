@@ -129,7 +129,8 @@ def scale_one_channel(x):
     [
         (scale_one_channel, "through a view or an index"),
         (lambda x: x - x.mean(0), "along the batch axis"),
-        (lambda x: x.max(), "max"),
+        (lambda x: x.max(), "max: it works along the batch axis"),
+        (lambda x: x.argmax(1), "cannot express 1 op "),
         (lambda x: F.batch_norm(x, None, None, training=True), "statistics of the batch"),
         (lambda x: F.conv2d(x, x.mean(0, True)), "weights depend on the input"),
         (lambda x: x.max(1).indices, "not its indices"),

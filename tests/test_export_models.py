@@ -47,34 +47,37 @@ def narrow_vgg():
 
 
 ODD, EVEN = (2, 3, 67, 53), (2, 3, 64, 64)
-BOTH_FORMATS = {
+CAFFE_MODELS = {
     "resnet18": models.resnet18,
     "resnet50": models.resnet50,
     "resnext": lambda: models.ResNet(models.resnet.Bottleneck, [1, 1, 1, 1], groups=32, width_per_group=4),
     "se-resnet": lambda: timm.create_model("seresnet18"),
-    "densenet121": models.densenet121,
+    "densenet": models.densenet121,
     "mobilenet_v2": models.mobilenet_v2,
     "mobilenet_v3": models.mobilenet_v3_small,
     "vgg": narrow_vgg,
     "unet": UNet,
 }
-ONNX_ONLY = {
+ONNX_MODELS = {
+    **CAFFE_MODELS,
+    # Torch's exporter takes a tenth of a second a layer.
+    "densenet": lambda: models.DenseNet(block_config=(2, 3, 3, 2)),
     "vit": lambda: models.VisionTransformer(64, 16, num_layers=2, num_heads=3, hidden_dim=48, mlp_dim=96),
     "convnext": lambda: timm.create_model("convnext_atto"),
 }
 
 
-def export_trained(name, shape, path):
+def export_trained(build, shape, path):
     torch.manual_seed(0)
-    model = as_if_trained((BOTH_FORMATS | ONNX_ONLY)[name](), shape)
+    model = as_if_trained(build(), shape)
     gradckpt.export(model, torch.randn(shape), path)
     return model, torch.randn(4, *shape[1:])
 
 
-@pytest.mark.parametrize("name", [*BOTH_FORMATS, *ONNX_ONLY])
+@pytest.mark.parametrize("name", ONNX_MODELS)
 def test_onnx_matches_torch(name, tmp_path):
     path = tmp_path / "net.onnx"
-    model, x = export_trained(name, EVEN if name == "vit" else ODD, path)
+    model, x = export_trained(ONNX_MODELS[name], EVEN if name == "vit" else ODD, path)
     onnx.checker.check_model(path)
     assert_matches(run_onnxruntime(path, x=x), model, x)
     path.unlink()
@@ -82,13 +85,14 @@ def test_onnx_matches_torch(name, tmp_path):
 
 @pytest.fixture(
     scope="module",
-    params=[*((name, ODD) for name in BOTH_FORMATS), ("resnet18", EVEN), ("unet", EVEN)],
+    params=[*((name, ODD) for name in CAFFE_MODELS), ("resnet18", EVEN), ("unet", EVEN)],
     ids=lambda case: f"{case[0]}-{case[1][2]}x{case[1][3]}",
 )
 def exported_to_caffe(request, tmp_path_factory):
     pytest.importorskip("cv2")
     path = tmp_path_factory.mktemp("model") / "net.prototxt"
-    yield path, *export_trained(*request.param, path)
+    name, shape = request.param
+    yield path, *export_trained(CAFFE_MODELS[name], shape, path)
     path.with_suffix(".caffemodel").unlink()
 
 

@@ -61,7 +61,7 @@ def export(
     check_request(path, opset, tolerance)
     model = _unwrapped(module)
     with set_up_for_inference(model):
-        inference = Inference(model, args if isinstance(args, tuple) else (args,), kwargs or {})
+        inference = Inference(model, tuple(args) if isinstance(args, tuple | list) else (args,), kwargs or {})
         reference = Reference(inference, tolerance)
         if _is_onnx(path):
             runtime, (files, difference) = onnx_file.RUNTIME, onnx_file.write(reference, path, opset)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradckpt.errors import GradckptError
 from gradckpt.nested import Flattened
+from gradckpt.runtime import original_of
 
 
 class Inference(nn.Module):
@@ -73,7 +74,7 @@ def set_up_for_inference(model: nn.Module) -> Iterator[None]:
         model.eval()
         # Swap tensors rather than move them: `Module.to` would cut DDP's hooks from the parameters.
         stand_ins: dict[Tensor, Tensor] = {}
-        for module in model.modules():
+        for module in map(original_of, model.modules()):
             attributes = [(name, value) for name, value in vars(module).items() if isinstance(value, Tensor)]
             parameters = module.named_parameters(recurse=False, remove_duplicate=False)
             buffers = module.named_buffers(recurse=False, remove_duplicate=False)

@@ -1,6 +1,7 @@
 """Elementwise nonlinearities, and softmax."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -9,9 +10,16 @@ from gradckpt.exporting.caffe.net import Blob, Inexpressible, Net, require_const
 from gradckpt.exporting.caffe.pooling import largest, total
 
 
-@rule("relu")
-def relu(net: Net, x: Blob) -> Blob:
-    return net.add("ReLU", x)
+def _plain_layer(op_name: str, kind: str) -> Callable[[Net, Blob], Blob]:
+    return rule(op_name)(lambda net, x: net.add(kind, x))
+
+
+relu = _plain_layer("relu", "ReLU")
+sigmoid = _plain_layer("sigmoid", "Sigmoid")
+tanh = _plain_layer("tanh", "TanH")
+absolute = _plain_layer("abs", "AbsVal")
+exp = _plain_layer("exp", "Exp")
+log = _plain_layer("log", "Log")
 
 
 @rule("leaky_relu")
@@ -37,31 +45,6 @@ def elu(net: Net, x: Blob, alpha: float = 1, scale: float = 1, input_scale: floa
 @rule("celu")
 def celu(net: Net, x: Blob, alpha: float = 1) -> Blob:
     return elu(net, x, alpha, 1, 1 / alpha)
-
-
-@rule("sigmoid")
-def sigmoid(net: Net, x: Blob) -> Blob:
-    return net.add("Sigmoid", x)
-
-
-@rule("tanh")
-def tanh(net: Net, x: Blob) -> Blob:
-    return net.add("TanH", x)
-
-
-@rule("abs")
-def absolute(net: Net, x: Blob) -> Blob:
-    return net.add("AbsVal", x)
-
-
-@rule("exp")
-def exp(net: Net, x: Blob) -> Blob:
-    return net.add("Exp", x)
-
-
-@rule("log")
-def log(net: Net, x: Blob) -> Blob:
-    return net.add("Log", x)
 
 
 @rule("clamp", "clamp_min")

@@ -37,7 +37,11 @@ class _Converter:
     def __init__(self, inference: Inference, output_names: list[str]) -> None:
         self.inference, self.output_names = inference, output_names
         inputs = inference.inputs_to_trace()
-        self.trace = trace_inference(inference, inputs)
+        try:
+            self.trace = trace_inference(inference, inputs)
+        except GradckptError as refusal:
+            refusal.origin = refusal.origin and _within_model(refusal.origin)
+            raise
         self.net = Net(len(inputs[inference.is_batched.index(True)]), [*inference.input_names, *output_names])
         self.leaf_paths = {path for path, module in inference.named_modules() if not list(module.children())}
         self.values: dict[Node, Any] = dict(self.trace.values)
@@ -112,7 +116,8 @@ class _Converter:
             raise Inexpressible("it draws random numbers, even in eval mode")
         if function is None:
             raise Inexpressible("Caffe has no layer for it")
-        if not isinstance(node.meta["val"], list) and node.meta["val"].dtype != torch.float32:
+        # Blame only the op that leaves float32, not all that follow it.
+        if not _is_float32(node) and all(map(_is_float32, self.varying.intersection(node.all_input_nodes))):
             raise Inexpressible(f"Caffe computes in float32 only, not {node.meta['val'].dtype}")
         args, kwargs = map_arg((node.args, node.kwargs), self._read)
         try:
@@ -144,8 +149,11 @@ class _Converter:
         return f"{path_in_model(path)}/{_op_name(node).lstrip('_')}".lstrip("/")
 
     def _report(self, problem: str, node: Node) -> None:
-        origin = node.meta["origin"]
-        self.problems[problem].append(replace(origin, module=path_in_model(origin.module)))
+        self.problems[problem].append(_within_model(node.meta["origin"]))
+
+
+def _within_model(origin: Origin) -> Origin:
+    return replace(origin, module=path_in_model(origin.module))
 
 
 def _op_name(node: Node) -> str:
@@ -158,6 +166,10 @@ def _nameless(result: Spec | None) -> Blob | None:
 
 def _count(node: Node) -> int:
     return node.meta["val"].numel
+
+
+def _is_float32(node: Node) -> bool:
+    return isinstance(node.meta["val"], list) or node.meta["val"].dtype == torch.float32
 
 
 def _is_random(node: Node) -> bool:
