@@ -131,7 +131,7 @@ class Planner:
         stored = {"nesting": plan.nesting} if self.forward else {"steps": [step.key for step in plan.steps]}
         identity = fingerprint(self.trace), machine_key(self.trace.device)
         sizes = plan.peak, self.eager_peak
-        return Record(self.setting, self.options, *identity, *sizes, outline(self.trace), {"cuts": plan.problem.cuts, **stored})
+        return Record(self.options, self.setting, *identity, *sizes, outline(self.trace), {"cuts": plan.problem.cuts, **stored})
 
     def emit(self, plan: Plan, made_from: dict | None = None) -> str:
         methods, kernels = (emit_autograd(plan, self.forward), []) if self.forward else emit_scheduled(plan)

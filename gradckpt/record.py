@@ -4,7 +4,7 @@ import base64
 import json
 import textwrap
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch.fx.node import map_arg
@@ -42,14 +42,14 @@ def _target(node: Any) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    setting: str
     options: Options
-    graph: str  # the fingerprint
-    machine: str
-    peak: int  # predicted
-    eager_peak: int
-    outline: str
-    plan: dict[str, Any]  # the cuts, with the steps or the nesting
+    setting: str = "no inputs"
+    graph: str = ""  # the fingerprint
+    machine: str = ""
+    peak: int = 0  # predicted
+    eager_peak: int = 0
+    outline: str = ""
+    plan: dict[str, Any] = field(default_factory=dict)  # the cuts, with the steps or the nesting
 
     def as_literals(self) -> dict[str, Any]:
         packed = base64.b64encode(zlib.compress(json.dumps(self.plan).encode(), 9)).decode()

@@ -1,5 +1,6 @@
 """Compiles again, at run time, for a setting that a generated file was not made for."""
 
+import gc
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from gradckpt import torch_private
 from gradckpt.errors import pointing_at
 from gradckpt.log import log
 from gradckpt.measure.cache import machine_key
+from gradckpt.parts import suggesting_parts
 from gradckpt.record import Record, fingerprint, outline
 from gradckpt.runtime import load_source
 from gradckpt.runtime.variants import ORIGINAL, OWN_TEXT, Variant
@@ -27,7 +29,8 @@ class Specialiser:
 
     def specialise(self, args: Sequence, kwargs: dict) -> Variant:
         with pointing_at(self.model), torch_private.isolated():
-            trace = trace_step(self.model, args, kwargs)
+            with suggesting_parts(self.model, args, kwargs):
+                trace = trace_step(self.model, args, kwargs)
             return Variant(trace.binding, self.program_for(trace))
 
     def program_for(self, trace: Trace) -> Any:
@@ -54,12 +57,16 @@ class Specialiser:
                 log.info(f"gradckpt: specialised for {planner.setting} with the same plan, {format_bytes(plan.peak)}")
                 return load_source(planner.emit(plan))(self.model)
         # Only a budget in bytes is a promise about every setting: a frozen model has little left to take a share of.
-        strict = bool(options.budget and options.budget.bytes)
+        is_first = not (self.own.graph or self._programs)
+        strict = is_first or bool(options.budget and options.budget.bytes)
         compilation = compile_trace(trace, options, None, log.debug, strict)
         _remember(self._plans, outline(trace), compilation.planner.record(compilation.plan).plan)
         peak = format_bytes(compilation.plan.peak)
         log.info(f"gradckpt: specialised for {compilation.planner.setting} with a new plan, {peak}")
-        return compilation.checkpointed(self.model)
+        program = compilation.checkpointed(self.model)
+        del compilation
+        gc.collect()
+        return program
 
 
 def _remember(recent: OrderedDict, key: Any, value: Any) -> Any:

@@ -1,8 +1,9 @@
 """Every private torch API that gradckpt calls. A new torch release is checked against this file first."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import OpOverload
@@ -12,9 +13,10 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.nn.modules._functions import SyncBatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "SyncBatchNorm", "TorchDispatchMode"]
 
 DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
@@ -26,7 +28,10 @@ GLOBAL_HOOK_TABLES: tuple[dict[int, Callable], ...] = (
 )
 # What nn.Module keeps in an instance's __dict__: tables of tensors, children and hooks.
 MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 TENSOR_TABLES = {"_parameters": "parameter", "_buffers": "buffer"}
+# An RNN rebuilds these whenever its weights are other objects than last time.
+SELF_REFRESHING_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
 CHILD_TABLE = "_modules"
 OVERRIDABLE_MODULE_METHODS = (
     *("train", "eval", "apply", "_apply", "to", "cuda", "cpu", "half", "float", "requires_grad_", "extra_repr"),
@@ -80,6 +85,14 @@ def running_autograd_number() -> int | None:
 def is_transformed() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def replacing_sync_batch_norm(function: type) -> AbstractContextManager:
+    return mock.patch.object(torch.nn.modules.batchnorm, "sync_batch_norm", function)
 
 
 def distributions_validate() -> bool:
@@ -145,3 +158,15 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
         examples = [example.detach() for example in examples]
         graph = make_fx(function, tracing_mode="fake")(*examples)
         return torch._inductor.compile(graph, examples, options)
+
+
+def inductor_backend(activation_memory_budget: float) -> Callable:
+    """torch.compile's usual backend, with a memory budget of its own where torch has only a global one."""
+    import torch._functorch.config
+    from torch._inductor.compile_fx import compile_fx
+
+    def backend(graph: torch.fx.GraphModule, examples: list) -> Any:
+        with torch._functorch.config.patch(activation_memory_budget=activation_memory_budget):
+            return compile_fx(graph, examples)
+
+    return backend

@@ -14,6 +14,8 @@ import torch
 import gradckpt
 from gradckpt import torch_private
 
+_MOST_ENTRIES = 100_000
+
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
@@ -43,19 +45,23 @@ class Cache:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.entries: dict[str, Any] = {}
+        self.entries: dict[str, str] = {}
         with contextlib.suppress(OSError):
-            for line in path.read_text(errors="replace").splitlines():
+            for line in path.read_text(errors="replace").splitlines()[-_MOST_ENTRIES:]:
                 checksum, _, entry = line.partition(" ")
                 if checksum == digest(entry):
-                    self.entries.update(json.loads(entry))
+                    key, _, value = entry.partition(" ")
+                    self.entries[key] = value
 
     def get(self, key: str) -> Any:
-        return self.entries.get(digest(key))
+        return json.loads(self.entries.get(digest(key), "null"))
 
     def put(self, key: str, value: Any) -> None:
-        self.entries[digest(key)] = value
-        entry = json.dumps({digest(key): value})
+        key = digest(key)
+        self.entries[key] = json.dumps(value)
+        if len(self.entries) > _MOST_ENTRIES:
+            del self.entries[next(iter(self.entries))]
+        entry = f"{key} {self.entries[key]}"
         with contextlib.suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a") as file:

@@ -130,7 +130,8 @@ class Prober:
             return map_aggregate(arguments, lambda a: made_up(a, next(seeds), least) if isinstance(a, Spec) else a)
 
         def call() -> None:
-            with torch.no_grad(), torch_private.without_autocast():
+            # Some kernels do less with gradients off. No argument needs one, so no history is recorded.
+            with torch.enable_grad(), torch_private.without_autocast():
                 results[:] = leaves(run(*args, **kwargs))
 
         results: list[Any] = []

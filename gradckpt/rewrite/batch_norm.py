@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from gradckpt import graph as g
@@ -19,6 +20,9 @@ def _training_norms(graph: Graph) -> list[Node]:
 
 def offer_batch_norm_replay(graph: Graph) -> None:
     """Offers two replays. The cheap one is admitted only where it is measured to give the same bits."""
+    for node in g.find(graph, torch.ops.gradckpt.sync_batch_norm.default):
+        result, mean, invstd, _ = g.results(node)
+        g.add_alternative(result, aten.batch_norm_elemt.default, (*node.args[:3], mean, invstd, node.args[5]))
     for node in _training_norms(graph):
         result, mean, invstd, *_ = g.results(node)
         if not result.users:

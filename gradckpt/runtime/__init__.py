@@ -1,5 +1,6 @@
 """What a generated file imports. The names and signatures here are part of its format."""
 
+from gradckpt.runtime import sync_batch_norm  # noqa: F401  (registers two ops)
 from gradckpt.runtime.checkpoint import InputVars, checkpoint
 from gradckpt.runtime.frame import Step
 from gradckpt.runtime.kernel import kernel
@@ -10,6 +11,7 @@ from gradckpt.runtime.primitives import (
     cumulative_momentum,
     expect,
     filled,
+    lstm_layer,
     pack_bits,
     pack_pool_indices,
     relu_backward_from_bits,
@@ -33,6 +35,7 @@ __all__ = [
     "filled",
     "kernel",
     "load_source",
+    "lstm_layer",
     "original_of",
     "pack_bits",
     "pack_pool_indices",

@@ -31,6 +31,11 @@ def stand_in(batch: Tensor, sample_shape: Sequence[int], order: Sequence[int]) -
     return torch.empty_permuted([len(batch), *sample_shape], order, dtype=batch.dtype, device=batch.device)
 
 
+def lstm_layer(*args: Any) -> tuple[Tensor, ...]:
+    with torch.enable_grad():
+        return torch.ops.aten.mkldnn_rnn_layer(*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+
+
 def _is_being_fused(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -1,5 +1,5 @@
 """Records a model's forward and backward pass as one torch.fx graph of aten ops, without running it."""
 
-from gradckpt.trace.capture import Trace, trace_inference, trace_step
+from gradckpt.trace.capture import Trace, survey_calls, trace_inference, trace_step
 
-__all__ = ["Trace", "trace_inference", "trace_step"]
+__all__ = ["Trace", "survey_calls", "trace_inference", "trace_step"]

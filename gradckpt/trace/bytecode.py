@@ -12,23 +12,22 @@ _STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "DELETE_ATTR")
 
 @dataclass
 class Names:
-    read: set[str] = field(default_factory=set)
-    written: dict[str, int] = field(default_factory=dict)  # with the line
+    read: dict[str, int] = field(default_factory=dict)  # each with its first line
+    written: dict[str, int] = field(default_factory=dict)
     globals: set[str] = field(default_factory=set)
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    # Any string may be an argument of getattr.
-    names = Names(read={constant for constant in code.co_consts if isinstance(constant, str)})
+    names = Names()
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for instruction, following in itertools.pairwise(instructions):
+        line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
         appends = following.opname in _LOADS[:2] and following.argval == "append"
         if instruction.opname in _STORES or (appends and instruction.opname in _LOADS):
-            line = instruction.positions and instruction.positions.lineno
-            names.written.setdefault(instruction.argval, line or code.co_firstlineno)
-        elif instruction.opname in _LOADS:
-            names.read.add(instruction.argval)
+            names.written.setdefault(instruction.argval, line)
+        elif instruction.opname in _LOADS or (instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)):
+            names.read.setdefault(instruction.argval, line)  # any string may be an argument of getattr
         if instruction.opname.endswith("_GLOBAL"):
             names.globals.add(instruction.argval)
     return names

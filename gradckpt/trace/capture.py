@@ -4,7 +4,7 @@ import bisect
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +14,12 @@ from torch.fx import Graph, Node
 
 from gradckpt import ops, torch_private
 from gradckpt.errors import GradckptError, Origin, origin_of
-from gradckpt.measure.probe import Prober
+from gradckpt.measure.probe import Estimator, Prober
 from gradckpt.nested import Flattened, name_tensors
 from gradckpt.ops import aten
 from gradckpt.runtime.binding import Binding, describe_tensors, refuse_if_shared, user_hooks
 from gradckpt.runtime.module import running_originals
+from gradckpt.runtime.sync_batch_norm import Traceable
 from gradckpt.spec import Spec
 from gradckpt.trace.effects import Dice, Store, build_guard, find_stores
 from gradckpt.trace.functions import FunctionCall
@@ -67,6 +68,14 @@ def trace_inference(model: torch.nn.Module, args: Sequence, kwargs: dict | None 
         return _Tracer(model, args, kwargs or {}, Prober).run()
 
 
+def survey_calls(model: torch.nn.Module, args: Sequence, kwargs: dict | None) -> dict[torch.nn.Module, Flattened]:
+    """The fake arguments of each submodule's first call, as far as forward gets with every tensor's value taken as 0."""
+    calls: dict[torch.nn.Module, Flattened] = {}
+    with suppress(GradckptError), torch.enable_grad():
+        _Tracer(model, args, kwargs or {}, Estimator, calls).run()
+    return calls
+
+
 def _set_data(position: int, known: list[Any], value: torch.Tensor) -> None:
     known[position].data = value
 
@@ -76,14 +85,15 @@ def _copy_into(position: int, known: list[Any], value: torch.Tensor) -> None:
 
 
 class _Tracer:
-    def __init__(self, model: torch.nn.Module, args: Sequence, kwargs: dict, prober: Callable) -> None:
+    def __init__(self, model: torch.nn.Module, args: Sequence, kwargs: dict, prober: Callable, survey: dict | None = None) -> None:
+        self.survey = survey
         self.model, self.call = model, Flattened((tuple(args), kwargs))
         self.device = _device_of([*self.call.tensors, *model.parameters(), *model.buffers()])
         self.prober = prober(self.device)
 
     def run(self) -> Trace:
         paths = {id(module): path for path, module in self.model.named_modules()}
-        self.recorder = Recorder(self.prober, paths, sys._getframe())
+        self.recorder = Recorder(self.prober, paths, sys._getframe(), guesses=self.survey is not None)
         dice = Dice()
         with torch_private.isolated(), _only_user_hooks(), running_originals():
             for kind, tensors in [("parameter", self.model.named_parameters()), ("buffer", self.model.named_buffers())]:
@@ -95,7 +105,7 @@ class _Tracer:
             try:
                 for table in torch_private.GLOBAL_HOOK_TABLES:
                     self.watcher.follow(tuple(table.values()), "hooks")
-                self.observer = Observer(self.recorder, self.watcher)
+                self.observer = Observer(self.recorder, self.watcher, self.survey)
                 self._record(fakes)
                 dice.refuse_if_thrown(self.recorder.graph)
             except (GradckptError, torch.OutOfMemoryError):
@@ -110,7 +120,11 @@ class _Tracer:
                 self.watcher.restore()
                 dice.restore()
                 torch.clear_autocast_cache()
-        return self._assemble()
+                torch_private.FakeTensorMode.cache_clear()
+        trace = self._assemble()
+        # Without these cycles the caller's batch is let go with the trace, not when the collector next runs.
+        del self.recorder.outermost, self.watcher.stand_in
+        return trace
 
     def _stand_in(self, tensor: torch.Tensor, source: Source) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
@@ -126,7 +140,7 @@ class _Tracer:
         recorder = self.recorder
         args, kwargs = self.call.rebuild(fakes)
         given = Flattened((args, kwargs))
-        with recorder, self.observer.observing():
+        with torch_private.replacing_sync_batch_norm(Traceable), recorder, self.observer.observing():
             result = self.model.forward(*args, **kwargs)
         after = Flattened((args, kwargs))
         if after.structure != given.structure or list(map(id, after.tensors)) != list(map(id, given.tensors)):
@@ -182,14 +196,16 @@ class _Tracer:
                 self.seeds[index] = recorder.add_placeholder(Source("seed", "grad_output"), seeds[-1])
         if not outputs:
             return
-        for node in recorder.values:
-            if node.meta["leaf"].requires_grad:
-                node.meta["leaf"].register_hook(partial(self._note_gradient, node))
+        leaves = {node: node.meta["leaf"] for node in recorder.values if node.meta["leaf"].requires_grad}
         before = {(id(cell.holder), cell.key) for cell in self.overwritten}
         lengths = [len(holder.content) for holder in self.watcher.resized_lists()]
-        # On one thread, so that the observer sees backward too.
-        with torch.autograd.set_multithreading_enabled(False), torch_private.without_autocast():  # noqa: SIM117
-            with recorder, self.observer.observing():
+        with ExitStack() as stack:
+            for node, leaf in leaves.items():
+                # A hook left in place would tie the whole trace into a cycle that Python cannot collect.
+                stack.enter_context(leaf.register_hook(partial(self._note_gradient, node)))
+            # On one thread, so that the observer sees backward too.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            with torch_private.without_autocast(), recorder, self.observer.observing():
                 torch.autograd.backward(outputs, seeds)
         changed = [cell.path for cell in self.watcher.changed_cells() if (id(cell.holder), cell.key) not in before]
         if [len(holder.content) for holder in self.watcher.resized_lists()] != lengths:
@@ -314,6 +330,7 @@ def _work_on_a_copy(placeholder: Node) -> None:
     copy.meta.update(first.meta, val=placeholder.meta["val"], storage=placeholder.meta["storage"], workspace=0)
     copy.meta["no_grad"] = False
     placeholder.replace_all_uses_with(copy, lambda user: user is not copy)
+    placeholder.meta["rebound"] = True
     placeholder.meta["storage"] = -1 - placeholder.meta["storage"]
 
 

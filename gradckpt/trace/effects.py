@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch.fx import Graph
 
+from gradckpt import torch_private
 from gradckpt.errors import GradckptError, Origin
 from gradckpt.nested import Flattened
 from gradckpt.runtime.binding import Guard, Places
@@ -86,8 +87,9 @@ def _items_from(holder: Any, start: int) -> list:
     return list(holder)[start:]
 
 
-def _counter_refusal(watcher: Watcher, path: str, names: list[Any]) -> GradckptError:
-    origin = next((watcher.written_at[name] for name in names if name in watcher.written_at), None)
+def _counter_refusal(watcher: Watcher, path: str) -> GradckptError:
+    places = watcher.read_at | watcher.written_at
+    origin = next((places[name] for name in reversed(path.split(".")) if name in places), None)
     cause = f"the model changes the Python value `{path}` on each call, which a graph cannot hold"
     return GradckptError(cause, origin=origin, hint=_KEEP_IN_A_BUFFER)
 
@@ -95,11 +97,13 @@ def _counter_refusal(watcher: Watcher, path: str, names: list[Any]) -> GradckptE
 def find_stores(watcher: Watcher) -> list[Store]:
     for value, state, path in watcher.others:
         if state_of(value) != state:
-            raise _counter_refusal(watcher, path, [])
+            raise _counter_refusal(watcher, path)
     if watcher.iterators and "next" in watcher.read_names:
-        raise _counter_refusal(watcher, watcher.iterators[0], [])
+        raise _counter_refusal(watcher, watcher.iterators[0])
     stores = []
     for cell in watcher.changed_cells():
+        if cell.key in torch_private.SELF_REFRESHING_ATTRIBUTES:
+            continue
         place = cell.holder, cell.key
         now = read(*place)
         stored = Flattened(now)
@@ -108,7 +112,7 @@ def find_stores(watcher: Watcher) -> list[Store]:
             if stored.structure == Flattened(cell.during).structure:
                 continue
             if not Flattened(cell.during).tensors:
-                raise _counter_refusal(watcher, cell.path, [cell.name])
+                raise _counter_refusal(watcher, cell.path)
         if isinstance(now, torch.nn.Module) or (isinstance(now, torch.nn.Parameter) and not _is_known(watcher, now)):
             raise GradckptError(
                 f"the model creates `{cell.path}` during forward",
@@ -121,7 +125,7 @@ def find_stores(watcher: Watcher) -> list[Store]:
             stores.append(Store(cell.path, now, partial(_assign, *place), partial(read, *place)))
     for holder in watcher.resized_lists():
         if any(read(cell.holder, cell.key) is not cell.during for cell in holder.cells.values()):
-            raise _counter_refusal(watcher, holder.path, [])
+            raise _counter_refusal(watcher, holder.path)
         added = partial(_items_from, holder.content, len(holder.before))
         stores.append(Store(holder.path, added(), partial(_extend, holder.content), added))
     return stores

@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from gradckpt import torch_private
 from gradckpt.errors import GradckptError, Origin, is_user_file
+from gradckpt.nested import Flattened
 from gradckpt.trace.effects import dice_refusal
 from gradckpt.trace.functions import FunctionCall
 from gradckpt.trace.recorder import Recorder
@@ -24,8 +26,8 @@ _HOOK_REGISTRARS = ("register_hook", "register_prehook")
 
 
 class Observer:
-    def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
-        self.recorder, self.watcher = recorder, watcher
+    def __init__(self, recorder: Recorder, watcher: Watcher, survey: dict | None) -> None:
+        self.recorder, self.watcher, self.survey = recorder, watcher, survey
         self.calls: list[FunctionCall] = []
         self.gradient_hook: Origin | None = None
         self.refusal: GradckptError | None = None
@@ -51,6 +53,9 @@ class Observer:
         if event == "call":
             if is_user_file(code.co_filename) or frame.f_globals.get("__name__", "").startswith(_WATCHED_PACKAGES):
                 self.watcher.enter(frame)
+            if self.survey is not None and code is torch_private.MODULE_CALL_CODE:
+                call = Flattened((frame.f_locals["args"], frame.f_locals["kwargs"]))
+                self.survey.setdefault(frame.f_locals["self"], Flattened(call.rebuild(call.tensors)))
             if code is torch.Tensor.register_hook.__code__:
                 self.gradient_hook = self.recorder.origin()
             if not (torch.is_grad_enabled() or self._function_frame or self.recorder.in_backward):

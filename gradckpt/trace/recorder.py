@@ -32,6 +32,8 @@ from gradckpt.spec import Spec
 from gradckpt.torch_private import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, storage_id
 
 MAX_OPS = 100_000
+# Made-up data in the place of their arguments could crash the process.
+_READ_OPAQUE_STATE = (aten._cudnn_rnn.default, aten._cudnn_rnn_backward.default)
 _UNRECORDED = ("prim", "profiler")
 
 
@@ -53,8 +55,9 @@ def _address(tensor: torch.Tensor) -> tuple:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, prober: Prober, module_paths: dict[int, str], outermost: FrameType) -> None:
+    def __init__(self, prober: Prober, module_paths: dict[int, str], outermost: FrameType, guesses: bool) -> None:
         super().__init__()
+        self.guesses = guesses
         self.graph = Graph()
         self.prober = prober
         self.module_paths = module_paths
@@ -161,7 +164,7 @@ class Recorder(TorchDispatchMode):
             raise self._data_dependence(f"the size or value that {ops.name_of(op)} returns") from None
         if result is not None and not any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             return result
-        if op in ops.BATCH_NORMS and self._momentum:
+        if self._momentum and ops.argument_names(op)[6:7] in [("momentum",), ("exponential_average_factor",)]:
             node_args, self._momentum = (*node_args[:6], self._momentum, *node_args[7:]), None
         node = self.add_call(op, node_args, node_kwargs)
         if ops.is_aten(op) and not op.is_view and not ops.has_tag(op, torch.Tag.inplace_view):
@@ -182,7 +185,10 @@ class Recorder(TorchDispatchMode):
         """Eager chooses between a view and a copy by the layouts that it meets, so ours must be the real ones."""
         fakes = leaves(result)
         expected = [Spec.of(fake) if isinstance(fake, torch.Tensor) else None for fake in fakes]
-        if not any(expected):
+        for index, fake in enumerate(fakes):
+            if fake is not None and any(fake is earlier for earlier in fakes[:index]):
+                fakes[index] = self.new_fake(Spec.of(fake))  # a shape function's shortcut
+        if not any(expected) or node.target in _READ_OPAQUE_STATE:
             return result
         try:
             measured = self.prober.measure(str(node.target), node.target, specs, expected)  # type: ignore[arg-type]
@@ -210,6 +216,8 @@ class Recorder(TorchDispatchMode):
             return 1
         if node in self._literals and not node.users:
             return self._literals[node].item()
+        if self.guesses:
+            return False
         raise self._data_dependence("a tensor's value")
 
     def _refuse_unsupported(self, op: OpOverload, args: tuple, kwargs: dict) -> None:

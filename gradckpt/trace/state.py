@@ -98,6 +98,7 @@ class Watcher:
     def __init__(self, model: torch.nn.Module, stand_in: Callable[[torch.Tensor, Source], torch.Tensor]) -> None:
         self.stand_in = stand_in
         self.read_names = {torch_private.CHILD_TABLE, *torch_private.TENSOR_TABLES}
+        self.read_at: dict[str, Origin] = {}
         self.written_at: dict[str, Origin] = {}
         self.holders: dict[int, Holder] = {}
         self.others: list[tuple[Any, Any, str]] = []  # arrays, sets and generators, each with a copy of its state
@@ -119,17 +120,18 @@ class Watcher:
         names, is_users = names_in(code), is_user_file(code.co_filename)
         if code not in self._codes:
             self._codes.add(code)
-            self.read_names |= names.read
+            self.read_names.update(names.read)
+            self.read_at |= {name: Origin(code.co_filename, line) for name, line in names.read.items() if is_users}
             for name, line in names.written.items():
                 if is_users or name not in self.written_at:
                     self.written_at[name] = Origin(code.co_filename, line)
-            for name in sorted(names.read | names.written.keys()):
+            for name in sorted(names.read | names.written):
                 self._unopened += [(holder, name) for holder in self._waiting.pop(name, ())]
             if is_users and names.globals:
                 namespace = self._holder(frame.f_globals, "", "namespace", wait=False)
                 self.roots.append(namespace)
                 self._unopened += [(namespace, name) for name in sorted(names.globals) if name in namespace.before]
-        if is_users and names.read & _DYNAMIC_LOOKUPS:
+        if is_users and names.read.keys() & _DYNAMIC_LOOKUPS:
             for local in list(frame.f_locals.values()):
                 self._open_every_attribute(local)
         self._open_all()
@@ -160,7 +162,7 @@ class Watcher:
     def _open_all(self) -> None:
         while self._unopened:
             holder, key = self._unopened.popleft()
-            if key not in holder.cells:
+            if key not in holder.cells and key not in torch_private.SELF_REFRESHING_ATTRIBUTES:
                 self._open(holder, key)
 
     def _open(self, holder: Holder, key: Any) -> None:

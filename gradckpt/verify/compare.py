@@ -12,6 +12,7 @@ from gradckpt.errors import GradckptError, origin_of
 from gradckpt.measure.probe import same_bits
 from gradckpt.runtime.kernel import intercepting_fused_kernels
 from gradckpt.trace import Trace
+from gradckpt.verify.alone import without_other_processes
 from gradckpt.verify.fused import KernelChecker, SplitBatchNorms
 from gradckpt.verify.rehearsal import Outcome, Rehearsal
 
@@ -35,7 +36,7 @@ class Verdict:
 
 
 def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> Verdict:
-    with torch_private.isolated(), torch.no_grad():
+    with torch_private.isolated(), without_other_processes(trace), torch.no_grad():
         rehearsal = Rehearsal(trace)
         checker = KernelChecker()
 
