@@ -39,7 +39,7 @@ def verify_command(
     from gradckpt.runtime import load_source
 
     with running_user_code(f"loading {generated}", hint="compile it again"):
-        checkpointed = load_source(generated.read_text(encoding="utf-8-sig"))
+        checkpointed = load_source(generated.read_text(encoding="utf-8-sig"), str(generated))
     _verify(checkpointed, made_for, weights, respecialise=False)
     if asked != made_for:
         _verify(checkpointed, asked, weights, respecialise=True)

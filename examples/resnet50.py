@@ -1,4 +1,4 @@
-"""A model file: `gradckpt compile examples/resnet50.py` writes resnet50_ckpt.py beside it."""
+"""A model file: `gradckpt compile examples/resnet50.py` writes resnet50_ckpt.py."""
 
 import torch
 import torchvision

@@ -125,7 +125,11 @@ class Planner:
     @property
     def setting(self) -> str:
         inputs = [str(node.meta["val"]) for node in self.trace.values if node.meta["source"].kind == "input"]
-        return f"{type(self.trace.model).__name__}({', '.join(inputs[:6])}) on {self.trace.device.type}"
+        name = f"{type(self.trace.model).__name__}({', '.join(inputs[:6])}) on {self.trace.device.type}"
+        specs = (node.meta["val"] for node in self.trace.values)
+        channels_last = any(len(spec.shape) > 3 and spec.order[-1] == 1 and spec.shape[-1] > 1 for spec in specs)
+        casts = [f"{str(dtype).removeprefix('torch.')} autocast" for dtype in self.trace.autocast if dtype]
+        return ", ".join([name, *casts, *["channels-last"] * channels_last])
 
     def record(self, plan: Plan) -> Record:
         stored = {"nesting": plan.nesting} if self.forward else {"steps": [step.key for step in plan.steps]}

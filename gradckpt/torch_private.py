@@ -32,6 +32,7 @@ CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks
 TENSOR_TABLES = {"_parameters": "parameter", "_buffers": "buffer"}
 # An RNN rebuilds these whenever its weights are other objects than last time.
 SELF_REFRESHING_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+WRAPPER_ATTRIBUTES = ("forward", "__class__", "_compiled_call_impl")
 CHILD_TABLE = "_modules"
 OVERRIDABLE_MODULE_METHODS = (
     *("train", "eval", "apply", "_apply", "to", "cuda", "cpu", "half", "float", "requires_grad_", "extra_repr"),

@@ -94,7 +94,7 @@ def measure_recipe(prober: Prober, recipe: Recipe) -> bool:
     loaded: list[Any] = []
 
     def run(*args: Any, **options: Any) -> Any:
-        loaded[:] = loaded or [execute(_PRELUDE + text, "kernel")[_NAME]]
+        loaded[:] = loaded or [execute(_PRELUDE + text)[_NAME]]
         return loaded[0](*args, **options)
 
     def tiles_agree(fresh: Callable, results: list) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import linecache
 import types
 from collections.abc import Callable, Iterator
@@ -13,7 +14,6 @@ import torch
 
 from gradckpt import torch_private
 from gradckpt.errors import GradckptError
-from gradckpt.measure.cache import digest
 from gradckpt.runtime.variants import Variants
 
 FORMAT = 1
@@ -35,10 +35,17 @@ class _Forward:
     """`forward`, with the original's signature: trainers read it to decide which columns of a batch to pass."""
 
     def __get__(self, module: Any, cls: type | None = None) -> Callable:
-        if module is None:
-            return CheckpointedModule._forward
-        forward = functools.partial(CheckpointedModule._forward, module)
-        return functools.update_wrapper(forward, module._gradckpt_original.forward)
+        return CheckpointedModule._forward if module is None else types.MethodType(module._gradckpt_forward, module)
+
+
+def _forward_like(original: Callable) -> Callable:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+    signature = inspect.signature(original)
+    receiver = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward).update(__signature__=signature.replace(parameters=[receiver, *signature.parameters.values()]))
+    return forward
 
 
 class CheckpointedModule(torch.nn.Module):
@@ -65,6 +72,7 @@ class CheckpointedModule(torch.nn.Module):
         model = original_of(model)
         vars(self).update({name: table for name, table in vars(model).items() if name in torch_private.MODULE_TABLES})
         vars(self).update(_gradckpt_original=model, _gradckpt_variants=Variants(model, self.record))
+        vars(self).update(_gradckpt_forward=_forward_like(model.forward))
 
     forward: Any = _Forward()
 
@@ -89,7 +97,8 @@ class CheckpointedModule(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # What wraps or patches this module's own methods belongs to it, and everything else to the model.
-        if name in ("forward", "forward_", "__class__") or name.startswith("jojo_") or name == "_compiled_call_impl":
+        is_own_method = isinstance(value, types.MethodType) and value.__self__ is self
+        if is_own_method or name in torch_private.WRAPPER_ATTRIBUTES or name.startswith(("forward_", "jojo_")) and hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
             setattr(self._gradckpt_original, name, value)
@@ -141,17 +150,15 @@ def source_of(cls: type[CheckpointedModule]) -> str:
     return namespace.get("__source__") or "".join(linecache.getlines(cls.forward_.__code__.co_filename, namespace))
 
 
-def execute(source: str, name: str = "generated") -> dict[str, Any]:
+def execute(source: str, file: str = "<generated>") -> dict[str, Any]:
     """Runs generated text, and returns its namespace."""
-    module = types.ModuleType(f"gradckpt_{name}")
-    file = f"<gradckpt {name} {digest(source)[:8]}>"
-    vars(module).update(__source__=source)
-    exec(compile(source, file, "exec"), vars(module))
-    return vars(module)
+    namespace = {"__name__": "gradckpt_generated", "__source__": source}
+    exec(compile(source, file, "exec"), namespace)
+    return namespace
 
 
-def load_source(source: str) -> type[CheckpointedModule]:
-    return execute(source)["Checkpointed"]
+def load_source(source: str, file: str = "<generated>") -> type[CheckpointedModule]:
+    return execute(source, file)["Checkpointed"]
 
 
 def _restore(source: str, original: torch.nn.Module) -> CheckpointedModule:

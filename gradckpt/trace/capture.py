@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradckpt.errors import GradckptError, Origin, origin_of
 from gradckpt.measure.probe import Estimator, Prober
 from gradckpt.nested import Flattened, name_tensors
 from gradckpt.ops import aten
-from gradckpt.runtime.binding import Binding, describe_tensors, refuse_if_shared, user_hooks
+from gradckpt.runtime.binding import Binding, autocast_state, describe_tensors, refuse_if_shared, user_hooks
 from gradckpt.runtime.module import running_originals
 from gradckpt.runtime.sync_batch_norm import Traceable
 from gradckpt.spec import Spec
@@ -45,6 +45,7 @@ class Trace:
     function_calls: list[FunctionCall]
     gradient_hook: Origin | None
     prober: Prober
+    autocast: tuple[torch.dtype | None, ...] = field(default_factory=autocast_state)
 
     @property
     def device(self) -> torch.device:

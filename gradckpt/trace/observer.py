@@ -1,6 +1,7 @@
 """Sees each Python call of the step, through `sys.setprofile`."""
 
 import cProfile
+import gc
 import inspect
 import os
 import random
@@ -36,11 +37,14 @@ class Observer:
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        previous = sys.getprofile()
+        previous, collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # or its callbacks and finalizers would pass for the model's code
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
+            if collecting:
+                gc.enable()
             if isinstance(previous, cProfile.Profile):
                 previous.enable()
             else:

@@ -1,6 +1,7 @@
 """Runs a program and the original on the same step, and names the first tensor that differs."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,16 +45,12 @@ def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> 
             with SplitBatchNorms() if fused else contextlib.nullcontext():
                 return rehearsal.run_original(max(eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW))
 
-        try:
+        with _blaming("the model", "check that the model runs on these inputs"):
+            expected = original()
+        with _blaming("the generated code", _HINT):
             peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
             with intercepting_fused_kernels(checker):
                 got, unfused_peak = rehearsal.run_program(program, measure=not fused)
-        except (GradckptError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            cause = f"the generated code raised {type(error).__name__}: {error}"
-            raise GradckptError(cause, origin=origin_of(error), hint=_HINT) from error
-        expected = original()
         differing = _differing(got, expected)
         noise = 0.0
         if differing:
@@ -67,7 +64,20 @@ def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> 
                     detail=_describe(got.get(name), expected.get(name)),
                     hint=_HINT,
                 )
-        return Verdict(max(peak, unfused_peak), len(checker.checked), noise)
+        return Verdict(peak if fused else unfused_peak, len(checker.checked), noise)
+
+
+@contextlib.contextmanager
+def _blaming(culprit: str, hint: str) -> Iterator[None]:
+    try:
+        yield
+    except GradckptError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise GradckptError(f"{culprit} ran out of memory in verification", hint="compile for a smaller batch") from error
+    except Exception as error:
+        cause = f"{culprit} raised {type(error).__name__}: {error}"
+        raise GradckptError(cause, origin=origin_of(error), hint=hint) from error
 
 
 def _differing(got: Outcome, expected: Outcome) -> list[str]:

@@ -12,7 +12,7 @@ from gradckpt import torch_private
 from gradckpt.measure.memory import peak_bytes
 from gradckpt.measure.probe import made_up, untouched_rng
 from gradckpt.nested import Flattened, name_tensors
-from gradckpt.runtime.binding import autocast_as, autocast_state
+from gradckpt.runtime.binding import autocast_as
 from gradckpt.runtime.module import running_originals
 from gradckpt.runtime.variants import run_program
 from gradckpt.spec import Spec
@@ -38,7 +38,6 @@ class _Loss(torch.autograd.Function):
 class Rehearsal:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.autocast = autocast_state()
         self.real = trace.binding.gather(trace.call.tensors)
         self.distinct = {id(real): real for real in self.real[: len(trace.binding.description)]}
         self.values = {key: self._revealing(real) for key, real in self.distinct.items()}
@@ -75,7 +74,7 @@ class Rehearsal:
 
     def _call_original(self, known: list[Any]) -> Any:
         args, kwargs = self.trace.call.rebuild(known)
-        with torch.enable_grad(), autocast_as(self.autocast), running_originals():
+        with torch.enable_grad(), autocast_as(self.trace.autocast), running_originals():
             return self.trace.model.forward(*args, **kwargs)
 
     def _step(self, forward: Callable[[list[Any]], Any], measure: bool = False) -> tuple[Outcome, int]:

@@ -1,0 +1,56 @@
+"""Fused kernels, on a small net. Inductor compiles each in a few seconds, so the tests share their shapes."""
+
+import pytest
+import torch
+from torch import nn
+from training import assert_loops_match, images, step, step_memory
+
+import gradckpt
+from gradckpt.compiler import compile_source
+from gradckpt.runtime import load_source
+from gradckpt.runtime.kernel import Kernel
+from gradckpt.verify import verify_file
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(8 if index else 3, 8, 3, padding=1, bias=False) for index in range(5))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(8) for _ in range(5))
+
+    def forward(self, x):
+        x = self.norms[0](self.convs[0](x)).relu()
+        for conv, norm in zip(self.convs[1:], self.norms[1:]):
+            x = (norm(conv(x)) + x).relu()
+        return x.mean((2, 3))
+
+
+def batch(device="cpu"):
+    return images(4, 12).to(device, torch.float64)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_whole_step_matches_eager_in_float64(device):
+    def loop(model):
+        for _ in range(2):
+            yield step(model, batch(device))
+
+    tolerance = {"rtol": 1e-9, "atol": 1e-11}
+    fast = assert_loops_match(
+        lambda: Small().to(device, torch.float64), loop, lambda: ((batch(device),), {}), tolerance, kernels="fused", budget="70%"
+    )
+    assert "@kernel(fused=True" in gradckpt.runtime.module.source_of(type(fast))
+    if device == "cpu":
+        assert step_memory(fast, batch()) <= 0.7 * step_memory(Small().double(), batch())
+
+
+def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):
+    model = Small().double()
+    source = compile_source(model, (batch(),), kernels="fused", budget="70%").source
+    assert "fused kernels match" in verify_file(load_source(source), model, (batch(),))
+    compiled = Kernel.compiled
+    monkeypatch.setattr(Kernel, "compiled", lambda *args: [1.001 * t if t.is_floating_point() else t for t in compiled(*args)])
+    with pytest.raises(gradckpt.GradckptError, match=r"fused kernel_\d+ differs from its aten ops"):
+        verify_file(load_source(source), model, (batch(),))
