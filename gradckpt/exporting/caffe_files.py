@@ -53,7 +53,7 @@ def write(reference: Reference, path: Path) -> tuple[list[Path], float]:
 
 def _run_in_opencv(prototxt: Path, caffemodel: Path, feeds: list[Feed], names: list[str]) -> Any:
     request = pickle.dumps((prototxt, caffemodel, feeds, names))
-    worker = subprocess.run([sys.executable, "-P", opencv_worker.__file__], input=request, capture_output=True)
+    worker = subprocess.run([sys.executable, opencv_worker.__file__], input=request, capture_output=True)
     if worker.returncode:
         complaint = worker.stderr.decode(errors="replace").strip().rpartition("cv2.error: ")[2]
         raise RuntimeError(f"{RUNTIME} stopped with status {worker.returncode}. {complaint}")
