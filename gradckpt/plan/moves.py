@@ -2,11 +2,13 @@
 
 import math
 
-import numba
 import numpy
 
 from gradckpt.plan.timeline import (
+    AFTER,
     ANCHOR,
+    BEFORE,
+    BLOCK,
     CHANGES,
     COUNT,
     EDITS,
@@ -23,6 +25,7 @@ from gradckpt.plan.timeline import (
     PRODUCERS,
     PRODUCERS_END,
     SIZE,
+    SPACING,
     TOUCHES,
     TWIN,
     USUAL,
@@ -32,15 +35,14 @@ from gradckpt.plan.timeline import (
     commit,
     compiled,
     edit,
+    entry_point,
     events_before,
     is_read_after,
-    lay_out,
     settle_changes,
     undo,
 )
 
-_SPACING = 6
-_REACH = 16 * _SPACING
+_REACH = 16 * SPACING
 
 
 @compiled
@@ -93,13 +95,13 @@ def _supply(t, rng, value, before):
         return False
     anchor = t.recipes[recipe, ANCHOR]
     if anchor == EMPTY or t.recipes[recipe, OUTPUTS] < t.recipes[recipe, END] - 1 and value == anchor:
-        return _place(t, recipe, _free_slot(t, before - 1, -1))
+        return _place(t, recipe, _free_slot(t, before - 1, BEFORE))
     # Packing a tensor helps only if it is done early, while the tensor is there anyway.
     first = t.values[anchor, EVENTS]
     earlier = events_before(t, anchor, before) - first
     if earlier == 0:
         return False
-    slot = _free_slot(t, (t.events[first + _below(rng, earlier) * (_uniform(rng) < 0.5)] >> 2) + 1, 1)
+    slot = _free_slot(t, (t.events[first + _below(rng, earlier) * (_uniform(rng) < 0.5)] >> 2) + 1, AFTER)
     return slot < before and _place(t, recipe, slot)
 
 
@@ -121,7 +123,7 @@ def _supply_inputs(t, rng, eagerness):
                     return False
                 continue
             size = t.values[value, SIZE]
-            idle = slot - (t.events[i - 1] >> 2) > 3 * _SPACING and not is_read_after(t, value, slot)
+            idle = slot - (t.events[i - 1] >> 2) > 3 * SPACING and not is_read_after(t, value, slot)
             chance = eagerness if size >= made else 0.25 * eagerness if size * 64 > made else 0.1 * eagerness
             if idle and t.values[value, USUAL] != EMPTY and _uniform(rng) < chance:
                 _supply(t, rng, value, slot)
@@ -173,10 +175,10 @@ def _shifted(t, rng, recipe, slot):
             high = min(high, (t.events[i] >> 2) - 1)
     kind = _uniform(rng)
     if kind < 0.4:
-        return _free_slot(t, low, 1) if kind < 0.2 else _free_slot(t, high, -1)
+        return _free_slot(t, low, AFTER) if kind < 0.2 else _free_slot(t, high, BEFORE)
     if kind < 0.8:
-        low, high = max(low, slot - 8 * _SPACING), min(high, slot + 8 * _SPACING)
-    return _free_slot(t, low + _below(rng, high - low + 1), 1 if _uniform(rng) < 0.5 else -1)
+        low, high = max(low, slot - 8 * SPACING), min(high, slot + 8 * SPACING)
+    return _free_slot(t, low + _below(rng, high - low + 1), AFTER if _uniform(rng) < 0.5 else BEFORE)
 
 
 @compiled
@@ -188,7 +190,7 @@ def _propose(t, rng, urn):
     event = t.events[first + _below(rng, count)]
     slot, kind = event >> 2, _uniform(rng)
     recipe = t.slots[slot]
-    eagerness = (0.0, 0.5, 0.8, 0.95)[_below(rng, 4)]
+    eagerness = (0.0, 0.5, 0.8, 0.95)[int(4 * _uniform(rng))]
     if event & 3 != WRITE and kind < 0.45:
         placed = _supply(t, rng, value, slot)
     elif t.recipes[recipe, PINNED] or not edit(t, slot, EMPTY):
@@ -204,12 +206,18 @@ def _propose(t, rng, urn):
     return placed and _supply_inputs(t, rng, eagerness) and _mend(t, rng) and settle_changes(t)
 
 
-@compiled
-def _run_round(t, rng, urn, steps, budget, temperature, penalty, seconds, excess, best_slots, best_seconds):
+@entry_point
+def anneal_round(t, rng, urn, steps, budget, temperature, best_slots, best_seconds):
+    """Tries `steps` moves. Copies each plan that fits and beats `best_seconds` to `best_slots`, and returns the best."""
+    excess, seconds = 0, 0.0
+    for slot in range(len(t.slots)):
+        excess += max(t.memory[slot] - budget, 0)
+        seconds += t.seconds[t.slots[slot]] if t.slots[slot] != EMPTY else 0.0
     for _ in range(steps):
         if _propose(t, rng, urn):
-            slower, over = added_seconds(t), added_excess(t, budget)
-            if slower + penalty * over <= -temperature * math.log(1.0 - _uniform(rng)):
+            over, fine = added_excess(t, budget)
+            slower = added_seconds(t)
+            if slower + fine <= -temperature * math.log(1.0 - _uniform(rng)):
                 commit(t)
                 seconds, excess = seconds + slower, excess + over
                 if excess == 0 and seconds < best_seconds * (1 - 1e-9):
@@ -218,35 +226,7 @@ def _run_round(t, rng, urn, steps, budget, temperature, penalty, seconds, excess
                         best_slots[slot] = t.slots[slot]
                 continue
         undo(t)
-    return excess, best_seconds
-
-
-@numba.njit(cache=True)
-def anneal(recipes, values, lists, seconds, urn, start, budget, rounds, moves, hot, cold, penalty, seed):
-    """The fastest list of steps met within `budget`, or else the one with the lowest peak.
-
-    The energy is time plus a penalty on memory above the budget. The penalty rises while the budget is broken and
-    falls while it holds, which keeps the search at the edge of what fits.
-    """
-    rng = numpy.full(1, seed, numpy.uint64)
-    steps, best, best_seconds, lowest_peak = start, start, numpy.inf, numpy.iinfo(numpy.int64).max
-    for round_ in range(rounds + 1):
-        t = lay_out(recipes, values, lists, seconds, steps, _SPACING)
-        excess, total, peak = numpy.maximum(t.memory - budget, 0).sum(), seconds[steps].sum(), t.memory.max()
-        if excess == 0 and total < best_seconds:
-            best, best_seconds = steps, total
-        elif best_seconds == numpy.inf and peak < lowest_peak:
-            best, lowest_peak = steps, peak
-        temperature = hot * (cold / hot) ** (round_ / rounds)
-        slots = t.slots.copy()
-        excess, fastest = _run_round(
-            t, rng, urn, moves * (round_ < rounds), budget, temperature, penalty, total, excess, slots, best_seconds
-        )
-        if fastest < best_seconds:
-            best, best_seconds = slots[slots != EMPTY], fastest
-        penalty *= 1.15 if excess else 0.8
-        steps = t.slots[t.slots != EMPTY]
-    return best
+    return best_seconds
 
 
 @compiled
@@ -255,8 +235,9 @@ def _displacement(t, recipe, slot, forward_parts):
     return 0 if is_replay else abs(t.parts[slot] - t.recipes[recipe, HOME])
 
 
-@compiled
-def _tidy_round(t, rng, budget, forward_parts):
+@entry_point
+def tidy_round(t, rng, budget, forward_parts):
+    """Moves each step back towards its own segment, and each replay up to its use, where the budget allows."""
     for slot in range(len(t.slots)):
         for _ in range(8):
             recipe = t.slots[slot]
@@ -268,21 +249,7 @@ def _tidy_round(t, rng, budget, forward_parts):
                 area = 0.0
                 for n in range(t.counters[CHANGES]):
                     area -= t.changes[n, 0] * float(t.changes[n, 1])
-                if (further < 0 or (further == 0 and area < 0)) and added_excess(t, budget) <= 0:
+                if (further < 0 or (further == 0 and area < 0)) and added_excess(t, budget)[0] <= 0:
                     commit(t)
                     continue
             undo(t)
-
-
-@numba.njit(cache=True)
-def tidy(recipes, values, lists, seconds, steps, budget, forward_parts):
-    """Moves each step back to its own segment and each replay up to its use, where the budget allows.
-
-    Annealing leaves steps wherever they happen to fit, which makes the text hard to read.
-    """
-    rng = numpy.zeros(1, numpy.uint64)
-    for _ in range(24):
-        t = lay_out(recipes, values, lists, seconds, steps, _SPACING)
-        _tidy_round(t, rng, budget, forward_parts)
-        steps = t.slots[t.slots != EMPTY]
-    return steps

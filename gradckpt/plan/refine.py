@@ -3,21 +3,30 @@
 Simulated annealing over the list of steps. This file turns a problem into the tables that `moves` works on.
 """
 
+from pathlib import Path
+
 import numpy
 from torch.fx import Node
 
 from gradckpt import graph as g
+from gradckpt.log import log
 from gradckpt.plan import timeline as columns
-from gradckpt.plan.moves import anneal, tidy
+from gradckpt.plan.moves import anneal_round, tidy_round
 from gradckpt.plan.problem import Problem
 from gradckpt.plan.recipes import Recipe
 from gradckpt.plan.schedule import Plan, are_twins, without_unused
-from gradckpt.plan.timeline import EMPTY
+from gradckpt.plan.timeline import BLOCK, EMPTY, Timeline, new_timeline, steps_in
 
-_MOVES_PER_STEP = 3000
-_MOST_MOVES = 12_000_000
-_ROUNDS = 200
+_MOVES_PER_OP, _MOST_MOVES = 3000, 12_000_000
+_ROUNDS, _TIDY_ROUNDS = 400, 24
 _URN_SIZE = 2**16
+# In units of a typical step's time; the price is for the largest tensor's size in one slot.
+_HOT, _COLD, _FIRST_PRICE = 1.0, 0.005, 0.001
+_PRICE_RISE, _PRICE_FALL = 1.07, 0.7
+
+
+def _is_cached() -> bool:
+    return any(Path(anneal_round.stats.cache_path).glob("moves.anneal_round-*.nbi"))
 
 
 class Refiner:
@@ -60,21 +69,53 @@ class Refiner:
 
     def refine(self, start: Plan, budget: int, effort: float = 1.0, seed: int = 0) -> Plan:
         """The fastest plan found within `budget`, or else the leanest."""
-        sizes = self.values[:, columns.SIZE]
-        if not sizes.any():
+        if not self.values[:, columns.SIZE].any():
             return start
+        if not (anneal_round.signatures or _is_cached()):
+            log.info("Preparing the search, which takes a moment once after installing")
+        rng = numpy.full(1, seed, numpy.uint64)
+        steps = numpy.array([self.recipe_ids[step] for step in start.steps], numpy.int64)
+        steps = self._anneal(steps, budget, effort, rng)
+        # Annealing leaves steps wherever they happen to fit, which makes the text hard to read.
+        budget = max(budget, self._timeline(steps).memory.max())
+        for _ in range(_TIDY_ROUNDS):
+            timeline = self._timeline(steps)
+            tidy_round(timeline, rng, budget, self.problem.segments)
+            steps = steps_in(timeline.slots)
+        return Plan(self.problem, without_unused([self.all_recipes[index] for index in steps]))
+
+    def _timeline(self, steps: numpy.ndarray) -> Timeline:
+        return new_timeline(self.recipes, self.values, self.lists, self.seconds, steps)
+
+    def _anneal(self, steps: numpy.ndarray, budget: int, effort: float, rng: numpy.ndarray) -> numpy.ndarray:
+        """The energy is time, plus a price on memory above the budget.
+
+        Each part of the step has its own price, which rises while that part breaks the budget. All fall when none
+        does. That keeps the search at the edge of what fits, and lets it pass through plans that nearly do.
+        """
+        sizes = self.values[:, columns.SIZE]
         # Large tensors get more of the moves.
         weights = numpy.cumsum(numpy.sqrt(sizes))
         urn = numpy.searchsorted(weights, (numpy.arange(_URN_SIZE) + 0.5) * weights[-1] / _URN_SIZE)
-        steps = numpy.array([self.recipe_ids[step] for step in start.steps], numpy.int64)
-        moves = int(effort * min(_MOVES_PER_STEP * len(self.problem.plain), _MOST_MOVES))
+        rounds = int(_ROUNDS * effort**0.5)
+        moves = int(effort * min(_MOVES_PER_OP * len(self.problem.plain), _MOST_MOVES)) // rounds
         typical = float(self.seconds[steps].mean())
-        penalty = typical / max(sizes.max(), 1) * 0.05
-        tables = (self.recipes, self.values, self.lists, self.seconds, urn)
-        rounds = max(int(_ROUNDS * effort**0.5), 1)
-        best = anneal(*tables, steps, budget, rounds, moves // rounds, 0.3 * typical, 0.005 * typical, penalty, seed)
-        best = tidy(*tables[:-1], best, max(budget, self._plan(best).peak), self.problem.segments)
-        return self._plan(best)
-
-    def _plan(self, steps: numpy.ndarray) -> Plan:
-        return Plan(self.problem, without_unused([self.all_recipes[index] for index in steps]))
+        prices = numpy.full(len(self.problem.markers), _FIRST_PRICE * typical / sizes.max())
+        best, best_seconds, lowest_peak = steps, numpy.inf, numpy.inf
+        for round_, temperature in enumerate(numpy.geomspace(_HOT * typical, _COLD * typical, rounds)):
+            t = self._timeline(steps)
+            peak, seconds = t.memory.max(), self.seconds[steps].sum()
+            if (max(peak, budget), seconds) < (lowest_peak, best_seconds):
+                best, lowest_peak, best_seconds = steps, max(peak, budget), seconds
+            parts = numpy.minimum(t.parts[BLOCK // 2 :: BLOCK], len(prices) - 1)
+            t.prices[:] = prices[parts]
+            slots, to_beat = t.slots.copy(), best_seconds if lowest_peak == budget else numpy.inf
+            fastest = anneal_round(t, rng, urn, moves, budget, temperature, slots, to_beat)
+            if fastest < to_beat:
+                best, lowest_peak, best_seconds = steps_in(slots), budget, fastest
+            broken = numpy.unique(parts[t.tallest + t.lift > budget])
+            hurry = 3 if lowest_peak > budget and round_ > 0.6 * rounds else 1
+            prices[broken] *= _PRICE_RISE ** (hurry / effort**0.5)
+            prices *= 1.0 if len(broken) else _PRICE_FALL
+            steps = steps_in(t.slots)
+        return best

@@ -28,24 +28,25 @@ class Search:
     def within(self, budget: int, start: Plan | None = None, effort: float = 1.0) -> Plan:
         """The fastest plan found within `budget`, or else the leanest. All of its recipes are measured."""
         plan = self._attempt(budget, start, effort)
-        for round_ in range(_MEASURING_ROUNDS + 1):
-            plan = confirmed(plan)
-            self._refiner = None
-            if plan.peak <= budget or self.problem.by_autograd or round_ == _MEASURING_ROUNDS:
+        for round_ in reversed(range(_MEASURING_ROUNDS)):
+            if all(step.measured for step in plan.steps):
                 break
-            if round_ == _MEASURING_ROUNDS - 1:
+            estimated, plan, self._refiner = plan.peak, confirmed(plan), None
+            if plan.peak <= max(budget, estimated):
+                break
+            if not round_ and effort > _QUICK:
                 self.problem.withdraw(r for r in self.problem.recipes if not r.measured and r.tiling)
             plan = self._refine(plan, budget, effort / 2)
-        return plan
+        return confirmed(plan)
 
     def leanest(self, seconds: float = float("inf")) -> Plan:
         """The plan with the least memory that was found within that time."""
         best = self.partitioner.within(0)
         if best.seconds > seconds:
-            best = self._attempt(self.partitioner.keep_all.peak, None, _QUICK)
+            best = self.within(self.partitioner.keep_all.peak, None, _QUICK)
         best = self._descend(best, lambda plan, best: plan.seconds <= seconds)
         polished = self.within(best.peak, best, 0.5)
-        return polished if polished.seconds <= max(seconds, best.seconds) else confirmed(best)
+        return polished if polished.seconds <= max(seconds, best.seconds) else best
 
     def knee(self, eager_peak: int) -> Plan:
         """The plan beyond which each 1% of eager's memory costs more than 1% of eager's time."""
@@ -55,7 +56,7 @@ class Search:
 
         shares = (0.7**step for step in range(12))
         start = min((self.partitioner.within(int(share * eager_peak)) for share in shares), key=cost)
-        best = self._descend(self._attempt(start.peak, start, _QUICK), lambda plan, best: cost(plan) < cost(best), 0.93)
+        best = self._descend(self.within(start.peak, start, _QUICK), lambda plan, best: cost(plan) < cost(best), 0.93)
         return self.within(best.peak, best, 0.5)
 
     def _descend(self, best: Plan, acceptable: Callable[[Plan, Plan], bool], finest: float = 0.985) -> Plan:
@@ -63,8 +64,7 @@ class Search:
         ratio = 0.8
         while ratio < finest:
             budget = int(best.peak * ratio)
-            plan = confirmed(self._attempt(budget, best, _QUICK))
-            self._refiner = None
+            plan = self.within(budget, best, _QUICK)
             improved = plan.peak < best.peak and acceptable(plan, best)
             best = plan if improved else best
             ratio = ratio if improved and plan.peak <= budget else ratio**0.5

@@ -11,8 +11,11 @@ import numpy
 
 # An event is slot * 4 + one of these.
 READ, OVERWRITE, WRITE = 0, 1, 2
-EMPTY = -1
+# As numpy integers, or numba would compile a function once more for each constant that it is given.
+EMPTY, BEFORE, AFTER = numpy.int64(-1), numpy.int64(-1), numpy.int64(1)
 BLOCK = 32
+SPARE_EVENTS = 8  # for each value, between one laying out and the next
+SPACING = 6  # slots to a step
 
 # Columns of `Timeline.recipes`, whose lists lie in `Timeline.lists`.
 INPUTS, OUTPUTS, END, WORKSPACE, OVERWRITES, FIRST_PART, LAST_PART, PINNED, TWIN, ANCHOR, HOME = range(11)
@@ -23,11 +26,12 @@ EDITS, TOUCHES, CHANGES = range(3)
 MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
 
 Timeline = namedtuple(
-    "Timeline", "recipes values lists seconds slots parts events memory lift tallest edits touched changes counters"
+    "Timeline", "recipes values lists seconds slots parts events memory lift tallest prices edits touched changes counters"
 )
 
 # The functions allocate nothing, so numba need not count references: that would double their time.
-compiled = numba.njit(cache=True, error_model="numpy", _nrt=False)
+compiled = numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+entry_point = numba.njit(error_model="numpy", _nrt=False, no_cfunc_wrapper=True, cache=True)
 
 
 @compiled
@@ -102,7 +106,7 @@ def edit(t, slot, recipe):
             t.values[value, TOUCHED] = 1
             t.touched[t.counters[TOUCHES]] = value
             t.counters[TOUCHES] += 1
-            note_lifetimes(t, value, -1)
+            note_lifetimes(t, value, BEFORE)
     workspace = t.recipes[r, WORKSPACE] * (1 if recipe != EMPTY else -1)
     note_change(t, slot, workspace)
     note_change(t, slot + 1, -workspace)
@@ -125,7 +129,7 @@ def added_seconds(t):
 def settle_changes(t):
     """Notes the touched values' new lifetimes, and sorts the changes by slot. False if there are too many."""
     for n in range(t.counters[TOUCHES]):
-        note_lifetimes(t, t.touched[n], 1)
+        note_lifetimes(t, t.touched[n], AFTER)
     count = 0
     for n in range(t.counters[CHANGES]):
         slot, amount = t.changes[n, 0], t.changes[n, 1]
@@ -146,17 +150,20 @@ def settle_changes(t):
 
 @compiled
 def added_excess(t, budget):
-    """How much the edit adds to the sum, over all slots, of the bytes above the budget."""
-    total, level = 0, 0
+    """How much the edit adds to the sum, over all slots, of the bytes above the budget: plainly, and at `prices`."""
+    total, priced, level = 0, 0.0, 0
     for n in range(t.counters[CHANGES] - 1):
         level += t.changes[n, 1]
         start, end = t.changes[n, 0], t.changes[n + 1, 0]
         for block in range(start // BLOCK, (end - 1) // BLOCK + 1 if level else 0):
             above = t.lift[block] - budget
             if t.tallest[block] + above + max(level, 0) > 0:
+                added = 0
                 for slot in range(max(start, block * BLOCK), min(end, (block + 1) * BLOCK)):
-                    total += max(t.memory[slot] + above + level, 0) - max(t.memory[slot] + above, 0)
-    return total
+                    added += max(t.memory[slot] + above + level, 0) - max(t.memory[slot] + above, 0)
+                total += added
+                priced += added * t.prices[block]
+    return total, priced
 
 
 @compiled
@@ -193,40 +200,52 @@ def forget(t):
     t.counters[EDITS] = t.counters[TOUCHES] = t.counters[CHANGES] = 0
 
 
-@numba.njit(cache=True)
-def _zeros(shape):
-    return numpy.zeros(shape, numpy.int64)
-
-
-@numba.njit(cache=True)
-def lay_out(recipes, values, lists, seconds, steps, spacing):
-    """A timeline of `steps`, with room between them."""
-    length = (len(steps) * spacing // BLOCK + 2) * BLOCK
-    parts = numpy.full(length, numpy.iinfo(numpy.int32).max, numpy.int64)
-    values[:, COUNT], values[:, ROOM], part = 0, 8, 0
-    for index, r in enumerate(steps):
-        parts[index * spacing : (index + 1) * spacing] = part
-        part += recipes[r, FIRST_PART] < 0
-        for j in range(recipes[r, INPUTS], recipes[r, END]):
-            values[lists[j], ROOM] += 1
-    values[:, EVENTS] = numpy.cumsum(values[:, ROOM]) - values[:, ROOM]
-
-    t = Timeline(
-        recipes, values, lists, seconds, _zeros(length) + EMPTY, parts, _zeros(values[:, ROOM].sum()),
-        _zeros(length), _zeros(length // BLOCK), _zeros(length // BLOCK),
-        _zeros((MOST_EDITS, 3)), _zeros(MOST_TOUCHES), _zeros((MOST_CHANGES, 2)), _zeros(3),
-    )  # fmt: skip
-    for index, r in enumerate(steps):
-        slot = (index + 1) * spacing - 1
-        set_slot(t, slot, r)
-        t.memory[slot] += recipes[r, WORKSPACE]
-        t.memory[slot + 1] -= recipes[r, WORKSPACE]
-    for value in range(len(values)):
-        note_lifetimes(t, value, 1)
+@entry_point
+def lay_out(t, steps):
+    """Starts afresh with `steps`, evenly spaced."""
+    for slot in range(len(t.slots)):
+        t.slots[slot], t.memory[slot], t.parts[slot] = EMPTY, 0, len(t.recipes)
+    for value in range(len(t.values)):
+        t.values[value, COUNT], t.values[value, ROOM] = 0, SPARE_EVENTS
+    for recipe in steps:
+        for j in range(t.recipes[recipe, INPUTS], t.recipes[recipe, END]):
+            t.values[t.lists[j], ROOM] += 1
+    for value in range(1, len(t.values)):
+        t.values[value, EVENTS] = t.values[value - 1, EVENTS] + t.values[value - 1, ROOM]
+    part = 0
+    for index, recipe in enumerate(steps):
+        for slot in range(index * SPACING, (index + 1) * SPACING):
+            t.parts[slot] = part
+        part += t.recipes[recipe, FIRST_PART] < 0
+        set_slot(t, slot, recipe)
+        t.memory[slot] += t.recipes[recipe, WORKSPACE]
+        t.memory[slot + 1] -= t.recipes[recipe, WORKSPACE]
+    for value in range(len(t.values)):
+        note_lifetimes(t, value, AFTER)
         for n in range(t.counters[CHANGES]):
             t.memory[t.changes[n, 0]] += t.changes[n, 1]
         t.counters[CHANGES] = 0
-    t.memory[:] = numpy.cumsum(t.memory)
-    for block in range(len(t.tallest)):
-        t.tallest[block] = t.memory[block * BLOCK : (block + 1) * BLOCK].max()
+    for slot in range(len(t.slots)):
+        t.memory[slot] += t.memory[slot - 1] if slot else 0
+        t.lift[slot // BLOCK] = 0
+        t.tallest[slot // BLOCK] = max(t.memory[slot], t.tallest[slot // BLOCK] if slot % BLOCK else 0)
+
+
+def new_timeline(
+    recipes: numpy.ndarray, values: numpy.ndarray, lists: numpy.ndarray, seconds: numpy.ndarray, steps: numpy.ndarray
+) -> Timeline:
+    blocks = len(steps) * SPACING // BLOCK + 2
+    events = int((recipes[steps, END] - recipes[steps, INPUTS]).sum()) + SPARE_EVENTS * len(values)
+    shapes = {
+        **dict.fromkeys(["slots", "parts", "memory"], blocks * BLOCK),
+        **dict.fromkeys(["lift", "tallest"], blocks),
+        **{"events": events, "edits": (MOST_EDITS, 3), "touched": MOST_TOUCHES, "changes": (MOST_CHANGES, 2)},
+    }
+    scratch = {name: numpy.empty(shape, numpy.int64) for name, shape in shapes.items()}  # type: ignore[call-overload]
+    t = Timeline(recipes, values, lists, seconds, prices=numpy.ones(blocks), counters=numpy.zeros(3, numpy.int64), **scratch)
+    lay_out(t, steps)
     return t
+
+
+def steps_in(slots: numpy.ndarray) -> numpy.ndarray:
+    return slots[slots != EMPTY]

@@ -65,8 +65,9 @@ def trace_step(
 
 
 def trace_inference(model: torch.nn.Module, args: Sequence, kwargs: dict | None = None) -> Trace:
+    """Traces forward alone, and runs no op for real: layouts are as torch predicts them."""
     with torch.inference_mode(False), torch.no_grad():
-        return _Tracer(model, args, kwargs or {}, Prober).run()
+        return _Tracer(model, args, kwargs or {}, Estimator).run()
 
 
 def survey_calls(model: torch.nn.Module, args: Sequence, kwargs: dict | None) -> dict[torch.nn.Module, Flattened]:
