@@ -9,7 +9,10 @@ import typer
 import gradckpt
 
 from .compile import compile_command
+from .explain import explain_command
 from .export import export_command
+from .fit import fit_command
+from .profile import profile_command
 from .verify import verify_command
 
 app = typer.Typer(
@@ -22,6 +25,9 @@ app = typer.Typer(
 app.command("compile")(compile_command)
 app.command("verify")(verify_command)
 app.command("export")(export_command)
+app.command("profile")(profile_command)
+app.command("explain")(explain_command)
+app.command("fit")(fit_command)
 
 
 def _show_version(asked: bool) -> None:

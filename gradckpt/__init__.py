@@ -8,14 +8,16 @@ from gradckpt.errors import GradckptError
 if TYPE_CHECKING:
     from gradckpt.compiler import compile
     from gradckpt.exporting.api import export
+    from gradckpt.profiling.api import profile
 
 __version__ = "0.1.0"
-__all__ = ["GradckptError", "compile", "export"]
+__all__ = ["GradckptError", "compile", "export", "profile"]
 
 # Importing torch takes seconds, which `gradckpt --help` must not pay.
 _HOMES = {
     "compile": "gradckpt.compiler",
     "export": "gradckpt.exporting.api",
+    "profile": "gradckpt.profiling.api",
 }
 
 

@@ -1,0 +1,1 @@
+"""Measures what a plan saves and costs: `profile`, `explain` and `fit`."""

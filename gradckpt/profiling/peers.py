@@ -1,0 +1,100 @@
+"""What a user would do without gradckpt."""
+
+import copy
+import math
+import types
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+from gradckpt import torch_private
+from gradckpt.errors import GradckptError
+from gradckpt.profiling.blocks import Structure, layers_of
+from gradckpt.profiling.methods import Method, original_forward, replaced_forwards
+from gradckpt.profiling.request import Peer
+from gradckpt.profiling.subject import Subject
+from gradckpt.profiling.text import count_of
+
+
+def peer_method(subject: Subject, peer: Peer) -> Method | None:
+    """None where the peer does not apply to this model."""
+    if peer.kind == "compile":
+        return _torch_compile(subject, peer)
+    structure = Structure(subject.model, subject.eager_plan)
+    return (_per_block if peer.kind == "blocks" else _sequential)(subject, peer.name, structure)
+
+
+def _per_block(subject: Subject, name: str, structure: Structure) -> Method | None:
+    blocks = structure.blocks()
+    around_blocks = {block: partial(_checkpointed, block.forward) for block in blocks}
+    note = f"torch.utils.checkpoint around {count_of(len(blocks), 'block')}"
+    if chains := structure.chains(blocks):
+        # The first layer of a chain runs them all, and the others pass its result on.
+        around_chains: dict[nn.Module, Callable] = {layer: _unchanged for chain in chains for layer in chain}
+        for chain in chains:
+            around_chains[chain[0]] = partial(_checkpointed, partial(_in_turn, [layer.forward for layer in chain]))
+        try:
+            with_chains = f"{note} and {count_of(len(chains), 'run')} of loose layers"
+            return _with_forwards(subject, name, around_blocks | around_chains, with_chains)
+        except GradckptError:
+            pass  # Python came between two layers where no op shows it, as in `norm(lstm(x)[0])`
+    return _with_forwards(subject, name, around_blocks, note) if blocks else None
+
+
+def _sequential(subject: Subject, name: str, structure: Structure) -> Method | None:
+    sequence = structure.main_sequence()
+    if sequence is None:
+        return None
+    groups: list[list[nn.Module]] = []
+    for layer in layers_of(sequence):
+        # A checkpoint cannot start with a layer that overwrites its input.
+        if groups and getattr(layer, "inplace", False):
+            groups[-1].append(layer)
+        else:
+            groups.append([layer])
+    segments = math.ceil(math.sqrt(len(groups)))
+    functions = [partial(_in_turn, group) for group in groups]
+    forward = partial(checkpoint_sequential, functions, segments, use_reentrant=False)
+    path = next(path for path, module in structure.modules.items() if module is sequence)
+    note = f"{count_of(segments, 'segment')} over {path or 'the model'}"
+    return _with_forwards(subject, name, {sequence: forward}, note)
+
+
+def _with_forwards(subject: Subject, name: str, new_forwards: dict[nn.Module, Any], note: str) -> Method:
+    with replaced_forwards(new_forwards):
+        plan = subject.plan_as_it_stands()
+    ratio = plan.seconds / subject.eager_plan.seconds
+    return Method(name, original_forward(subject.model), plan, ratio, new_forwards, note=note)
+
+
+def _checkpointed(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    # The caller may go on appending to a list that it passed, as DenseNet does.
+    args = tuple(copy.copy(arg) if type(arg) in (list, dict) else arg for arg in args)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _in_turn(functions: Sequence[Callable], first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    value = functions[0](first, *args, **kwargs)
+    for function in functions[1:]:
+        value = function(value)
+    return value
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _torch_compile(subject: Subject, peer: Peer) -> Method:
+    model = subject.model
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return model.forward(*args, **kwargs)
+
+    # Dynamo caches by code object, and gives up on one that it has compiled eight times.
+    fresh = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+    backend = torch_private.inductor_backend(1.0 if peer.memory_budget is None else peer.memory_budget)
+    return Method(peer.name, torch.compile(fresh, backend=backend, dynamic=False), compiles=True)
