@@ -59,7 +59,7 @@ def pointing_at(model: Any) -> Iterator[None]:
         yield
     except GradckptError as error:
         if not (error.origin and error.origin.file):
-            code = getattr(inspect.unwrap(model.forward), "__code__", None)
+            code = getattr(inspect.unwrap(getattr(model, "forward", print)), "__code__", None)
             places = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_stack()]
             places += [(code.co_filename, code.co_firstlineno)] if code else []
             file, line = next((place for place in reversed(places) if is_user_file(place[0])), ("", 0))

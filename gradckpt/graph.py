@@ -63,7 +63,13 @@ def root(node: Node) -> Node:
 
 
 def producer(value: Node) -> Node:
-    return argument(value, 1) if value.target is updated else argument(value) if value.target is operator.getitem else value
+    return (
+        argument(value, 1)
+        if value.target is updated
+        else argument(value)
+        if value.target is operator.getitem
+        else value
+    )
 
 
 def external(value: Node) -> Node | None:
@@ -111,7 +117,7 @@ def is_pinned(op: Node) -> bool:
 
 
 def outputs_and_gradients(graph: Graph) -> tuple[list[Node], list[tuple[Node, Node]]]:
-    return graph.output_node().args  # type: ignore[return-value]
+    return graph.output_node().args
 
 
 def find(graph: Graph, *targets: Any) -> list[Node]:

@@ -4,7 +4,7 @@ import copy
 import enum
 import types
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy
@@ -57,7 +57,7 @@ class Flattened:
         self._seen: dict[int, int] = {}
         self.structure = self._describe(value)
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> Any:
         if isinstance(value, SCALARS):
             return type(value), repr(value)
         if id(value) in self._seen:

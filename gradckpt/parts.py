@@ -49,7 +49,7 @@ def _compilable(parent: Module, path: str, calls: dict[Module, Flattened]) -> It
 
 
 def _traces(module: Module, call: Flattened) -> bool:
-    with suppress(GradckptError, torch.OutOfMemoryError), torch.enable_grad():
+    with suppress(RuntimeError), torch.enable_grad():
         tensors = (Spec.of(fake).for_gradient().empty().requires_grad_(fake.requires_grad) for fake in call.tensors)
         inputs = (tensor.clone() if tensor.requires_grad else tensor for tensor in tensors)
         return trace_step(module, *call.rebuild(inputs)).needs_gradients

@@ -43,12 +43,16 @@ class Planner:
         self.trace, self.options = trace, options
         self.fused = options.fused_on(trace.device)
         self.forward = ForwardGraph(trace) if options.backward == "autograd" else None
-        self.leaf_modules = {path for path, module in trace.model.named_modules() if path and not any(module.children())}
+        self.leaf_modules = {
+            path for path, module in trace.model.named_modules() if path and not any(module.children())
+        }
         graph = single_assignment(trace)
         g.remove_unused(graph)
         after_pass("single_assignment", graph)
         self.traced_ops = sum(map(g.is_op, graph.nodes))
-        eager = Expander(Problem(graph, [], trace.device, options.reserve, by_autograd=True, hardware=hardware)).keep_all()
+        eager = Expander(
+            Problem(graph, [], trace.device, options.reserve, by_autograd=True, hardware=hardware)
+        ).keep_all()
         self.eager_memory, self.eager_peak, self.eager_work = eager.memory, eager.peak, eager.work
         merge_recomputed_ops(graph)
         if cuts is None:
@@ -59,7 +63,9 @@ class Planner:
         for named in [graph, *([self.forward.graph] if self.forward else [])]:
             name_nodes(named, self.leaf_modules)
         measure = partial(measure_recipe, trace.prober)
-        self._problem = partial(Problem, graph, cuts, trace.device, options.reserve, bool(self.forward), self.fused, hardware, measure)
+        self._problem = partial(
+            Problem, graph, cuts, trace.device, options.reserve, bool(self.forward), self.fused, hardware, measure
+        )
         self.problem = self._problem()
         self.eager_seconds = Expander(self.problem).keep_all().seconds
 
@@ -67,7 +73,7 @@ class Planner:
     def budget(self) -> int | None:
         """In bytes, if the user gave one."""
         budget = self.options.budget
-        return budget and (budget.bytes or (budget.share and int(budget.share * self.eager_peak))) or None
+        return (budget and (budget.bytes or (budget.share and int(budget.share * self.eager_peak)))) or None
 
     def _search(self) -> Search:
         """A search from the first estimates, so that its result does not depend on the searches before it."""
@@ -90,7 +96,8 @@ class Planner:
         if plan.seconds > seconds:
             fastest = plan.seconds / self.eager_seconds - 1
             raise GradckptError(
-                f"no plan is within {self.options.slowdown:+.0%} of eager's time; the fastest is predicted at {fastest:+.0%}",
+                f"no plan is within {self.options.slowdown:+.0%} of eager's time",
+                detail=f"The fastest is predicted at {fastest:+.0%}.",
                 hint=f"allow a slowdown of {fastest + 0.01:.0%}",
             )
         return plan
@@ -99,7 +106,9 @@ class Planner:
         """The stored plan, for a graph with the same outline."""
         if self.forward:
             segments = self.forward.unreplayable(self.problem.cuts)
-            fits = all(map(self.forward.allows_cut, self.problem.cuts)) and all(s in stored["nesting"] for s in segments)
+            fits = all(map(self.forward.allows_cut, self.problem.cuts)) and all(
+                s in stored["nesting"] for s in segments
+            )
             return Expander(self.problem).expand(stored["nesting"]) if fits else None
         plan = confirmed(from_keys(self.problem, stored["steps"]))
         return plan if runs_each_pinned_op_in_turn(plan) else None
@@ -113,13 +122,13 @@ class Planner:
         alive = [f"{value.meta['name']} {g.spec(value)}" for value in plan.alive_at(index)[:4]]
         alive += [f"{format_bytes(step.workspace)} of {'workspace' if op else 'reserve'}"] * (step.workspace > 0)
         forward = op and next((n for n in self.trace.graph.nodes if n.meta.get("position") == op.meta["position"]), op)
+        offer = format_bytes(least, round_up=True)
         other_form = ', or use backward="scheduled"' * bool(self.forward)
         return GradckptError(
             f"no plan found for {type(self.trace.model).__name__} within {format_bytes(self.budget or 0)}",
             origin=forward.meta["origin"] if forward else None,
-            detail=f"At the peak, {what} holds {', '.join(alive)}.\n"
-            f"The smallest plan found peaks at {format_bytes(least, round_up=True)}.",
-            hint=f"pass a budget of {format_bytes(least, round_up=True).replace(' ', '')} or min, or reduce the batch{other_form}",
+            detail=f"At the peak, {what} holds {', '.join(alive)}.\nThe smallest plan found peaks at {offer}.",
+            hint=f"pass a budget of {offer.replace(' ', '')} or min, or reduce the batch{other_form}",
         )
 
     @property
@@ -135,7 +144,9 @@ class Planner:
         stored = {"nesting": plan.nesting} if self.forward else {"steps": [step.key for step in plan.steps]}
         identity = fingerprint(self.trace), machine_key(self.trace.device)
         sizes = plan.peak, self.eager_peak
-        return Record(self.options, self.setting, *identity, *sizes, outline(self.trace), {"cuts": plan.problem.cuts, **stored})
+        return Record(
+            self.options, self.setting, *identity, *sizes, outline(self.trace), {"cuts": plan.problem.cuts, **stored}
+        )
 
     def emit(self, plan: Plan, made_from: dict | None = None) -> str:
         methods, kernels = (emit_autograd(plan, self.forward), []) if self.forward else emit_scheduled(plan)

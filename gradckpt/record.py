@@ -59,7 +59,8 @@ class Record:
     def read(cls, literals: dict[str, Any]) -> Self:
         try:
             plan = json.loads(zlib.decompress(base64.b64decode("".join(literals["plan"]))))
-            return cls(**literals | {"options": Options.parse(**literals["options"]), "plan": plan})
+            fields: dict[str, Any] = literals | {"options": Options.parse(**literals["options"]), "plan": plan}
+            return cls(**fields)
         except (LookupError, TypeError, ValueError, zlib.error) as error:
             raise GradckptError(
                 f"the record at the end of the generated file is damaged ({error})", hint="compile the model again"

@@ -156,9 +156,8 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
         "emulate_precision_casts": True,
     }
     with without_dispatch_modes(), torch.no_grad():
-        examples = [example.detach() for example in examples]
-        graph = make_fx(function, tracing_mode="fake")(*examples)
-        return torch._inductor.compile(graph, examples, options)
+        inputs: list[Any] = [example.detach() for example in examples]
+        return torch._inductor.compile(make_fx(function, tracing_mode="fake")(*inputs), inputs, options)
 
 
 def inductor_backend(activation_memory_budget: float) -> Callable:

@@ -24,7 +24,9 @@ def check_ddp():
     def loop(model):
         own_data()
         parallel, events = DistributedDataParallel(model, bucket_cap_mb=0.001), []
-        parallel.register_comm_hook(None, lambda state, bucket: events.append("bucket") or allreduce_hook(state, bucket))
+        parallel.register_comm_hook(
+            None, lambda state, bucket: events.append("bucket") or allreduce_hook(state, bucket)
+        )
         model.blocks[0][0].weight.register_hook(lambda grad: events.append("first block"))
         for index in range(3):
             with parallel.no_sync():
@@ -97,7 +99,11 @@ def teach_the_cpu_sync_batch_norm(library):
 
     library.impl("batch_norm_stats", statistics, "CPU")
     library.impl("batch_norm_gather_stats_with_counts", gather, "CPU")
-    library.impl("batch_norm_elemt", lambda x, w, b, mean, invstd, eps: (x - spread(mean)) * spread(invstd * w) + spread(b), "CPU")
+    library.impl(
+        "batch_norm_elemt",
+        lambda x, w, b, mean, invstd, eps: (x - spread(mean)) * spread(invstd * w) + spread(b),
+        "CPU",
+    )
     library.impl("batch_norm_backward_reduce", reduce, "CPU")
     library.impl("batch_norm_backward_elemt", backward, "CPU")
 

@@ -64,13 +64,19 @@ class RandomModel(nn.Module):
         super().__init__()
         self.program, self.outputs = program, outputs
         self.stem = nn.Conv2d(3, WIDTH, 1)
-        self.convs = nn.ModuleList(nn.Conv2d(WIDTH, WIDTH, k, padding=k // 2, groups=n) for k, n in [(3, 1), (1, 1), (3, 8)])
-        self.norms = nn.ModuleList([nn.BatchNorm2d(WIDTH), nn.GroupNorm(2, WIDTH), nn.InstanceNorm2d(WIDTH, affine=True)])
+        self.convs = nn.ModuleList(
+            nn.Conv2d(WIDTH, WIDTH, k, padding=k // 2, groups=n) for k, n in [(3, 1), (1, 1), (3, 8)]
+        )
+        self.norms = nn.ModuleList(
+            [nn.BatchNorm2d(WIDTH), nn.GroupNorm(2, WIDTH), nn.InstanceNorm2d(WIDTH, affine=True)]
+        )
         self.linear = nn.Linear(WIDTH, WIDTH)
         self.register_buffer("centre", torch.zeros(1, WIDTH, 1, 1))
 
     def forward(self, x):
         values = [self.stem(x)]
         for name, first, second, number in self.program:
-            values.append(OPS[name](self, values[max(-first, -len(values))], values[max(-second, -len(values))], number))
+            values.append(
+                OPS[name](self, values[max(-first, -len(values))], values[max(-second, -len(values))], number)
+            )
         return [value.mean((2, 3)) for value in values[-self.outputs :]]

@@ -14,7 +14,14 @@ CHECKS = ("ddp", "fsdp", "sync_batch_norm")
 
 
 def torchrun(script, *args):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     return subprocess.run([*launcher, script, *args], capture_output=True, text=True, timeout=600)
 
 
@@ -55,7 +62,9 @@ def test_a_lightning_trainer(searches):
 
     def loop(model):
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        lightning.Trainer(max_epochs=2, accelerator="cpu", gradient_clip_val=1, **quiet).fit(Task(model), batches(), batches())
+        lightning.Trainer(max_epochs=2, accelerator="cpu", gradient_clip_val=1, **quiet).fit(
+            Task(model), batches(), batches()
+        )
         yield state_of(model)
 
     assert_loops_match(Net, loop)

@@ -39,7 +39,12 @@ def test_the_whole_step_matches_eager_in_float64(device):
 
     tolerance = {"rtol": 1e-9, "atol": 1e-11}
     fast = assert_loops_match(
-        lambda: Small().to(device, torch.float64), loop, lambda: ((batch(device),), {}), tolerance, kernels="fused", budget="70%"
+        lambda: Small().to(device, torch.float64),
+        loop,
+        lambda: ((batch(device),), {}),
+        tolerance,
+        kernels="fused",
+        budget="70%",
     )
     assert "@kernel(fused=True" in gradckpt.runtime.module.source_of(type(fast))
     if device == "cpu":
@@ -51,6 +56,8 @@ def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):
     source = compile_source(model, (batch(),), kernels="fused", budget="70%").source
     assert "fused kernels match" in verify_file(load_source(source), model, (batch(),))
     compiled = Kernel.compiled
-    monkeypatch.setattr(Kernel, "compiled", lambda *args: [1.001 * t if t.is_floating_point() else t for t in compiled(*args)])
+    monkeypatch.setattr(
+        Kernel, "compiled", lambda *args: [1.001 * t if t.is_floating_point() else t for t in compiled(*args)]
+    )
     with pytest.raises(gradckpt.GradckptError, match=r"fused kernel_\d+ differs from its aten ops"):
         verify_file(load_source(source), model, (batch(),))

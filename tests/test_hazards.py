@@ -133,7 +133,9 @@ class StructuredResult(Net):
     def forward(self, x):
         features = self.features(x)
         logits = self.head(features.mean((2, 3)))
-        return Result(logits, {"stages": (features, features[:, :2]), "top": logits.argmax(1), "input": x, "loss": None})
+        return Result(
+            logits, {"stages": (features, features[:, :2]), "top": logits.argmax(1), "input": x, "loss": None}
+        )
 
 
 class Recurrent(Net):

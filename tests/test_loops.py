@@ -104,7 +104,9 @@ def test_a_change_in_the_middle_of_a_run(change, backward):
 
 def test_a_global_hook_and_a_backward_hook():
     def loop(model):
-        with nn.modules.module.register_module_forward_hook(lambda m, args, out: out + 1 if type(m) is nn.ReLU else None):
+        with nn.modules.module.register_module_forward_hook(
+            lambda m, args, out: out + 1 if type(m) is nn.ReLU else None
+        ):
             yield step(model, images())
         yield step(model, images())
         model.blocks[1].register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 0.5,))
@@ -189,7 +191,9 @@ def through_torch_save(model):
 
 
 @both_forms
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save]
+)
 def test_a_copy_is_independent_and_needs_no_search(duplicate, backward, searches):
     def loop(model):
         yield step(model, images())

@@ -76,7 +76,9 @@ class Mixture(Net):
     def forward(self, x):
         pooled = self.features(x).mean((2, 3))
         components = distributions.Normal(pooled[:, :3], pooled[:, 3:6].exp())
-        mixture = distributions.MixtureSameFamily(distributions.Categorical(logits=self.head(pooled)[:, :3]), components)
+        mixture = distributions.MixtureSameFamily(
+            distributions.Categorical(logits=self.head(pooled)[:, :3]), components
+        )
         return mixture.log_prob(x[:, 0, 0, 0])
 
 

@@ -50,13 +50,17 @@ def tensors_in(value):
 def loss_of(result):
     noise = torch.Generator().manual_seed(0)
     outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-    return sum((output.float() * torch.randn(output.shape, generator=noise).to(output.device)).mean() for output in outputs)
+    return sum(
+        (output.float() * torch.randn(output.shape, generator=noise).to(output.device)).mean() for output in outputs
+    )
 
 
 def state_of(model, **more):
     state = {"rng": torch.get_rng_state(), **dict(model.named_buffers()), **dict(model.named_parameters())}
     state |= {f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()}
-    state |= {f"{name} {index}": tensor for name, value in more.items() for index, tensor in enumerate(tensors_in(value))}
+    state |= {
+        f"{name} {index}": tensor for name, value in more.items() for index, tensor in enumerate(tensors_in(value))
+    }
     return {name: None if tensor is None else tensor.detach().clone() for name, tensor in state.items()}
 
 
@@ -110,7 +114,9 @@ def measured_peak(run):
     """By torch's public profiler, which gradckpt itself does not use."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         run()
-    events = sorted((e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    events = sorted(
+        (e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 

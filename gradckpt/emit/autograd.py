@@ -20,7 +20,8 @@ def emit_autograd(plan: Plan, forward: ForwardGraph) -> list[list[str]]:
     writer = _Writer(plan, forward)
     variables = forward.graph.find_nodes(op="placeholder")
     changing = [str(node.meta["index"]) for node in variables if forward.changes(node) or may_change(node)]
-    body = spelling.wrapped(f'input_vars = InputVars(input_vars, "{plan.problem.device}", changing={{', changing, "})")
+    start = f'input_vars = InputVars(input_vars, "{plan.problem.device}", draws={plan.problem.draws}, changing={{'
+    body = spelling.wrapped(start, changing, "})")
     body += writer.calls(plan.nesting)
     outputs = [f"input_vars[{n.meta['index']}]" if n.op == "placeholder" else n.meta["name"] for n in writer.outputs]
     driver = spelling.function("forward_(self, input_vars)", "", [*body, *spelling.wrapped("return [", outputs, "]")])
@@ -40,11 +41,15 @@ class _Writer:
         for node in forward.graph.nodes:
             if node.op == "call_function":
                 home = self.homes[node] = segment_of(g.producer(node))
-                self.uses[node] = [self.count if user.op == "output" else segment_of(g.producer(user)) for user in node.users]
+                self.uses[node] = [
+                    self.count if user.op == "output" else segment_of(g.producer(user)) for user in node.users
+                ]
                 self.ops[home] += [node] * (node.target is not operator.getitem)
                 storage = node.meta["storage"]
                 writes = forward.writes.get(storage, ()) if isinstance(storage, int) else ()
-                for segment in {plan.problem.segment_at(position) for position in writes} & set(self.uses[node]) - {home}:
+                for segment in {plan.problem.segment_at(position) for position in writes} & set(self.uses[node]) - {
+                    home
+                }:
                     self.copied[segment].append(node)
 
     def inputs(self, segments: list[int]) -> list[Node]:
@@ -64,7 +69,9 @@ class _Writer:
             if isinstance(item, int):
                 text = f"self.jojo_{item}({arguments})"
             else:
-                text = f"checkpoint(self.jojo_{segments[0] if item == segments[:1] else self._group(item)}, {arguments})"
+                text = (
+                    f"checkpoint(self.jojo_{segments[0] if item == segments[:1] else self._group(item)}, {arguments})"
+                )
             assigned = f"{', '.join(node.meta['name'] for node in results)} = " if results else ""
             lines.append(f"{assigned}{text}  # {spelling.plain_text(self._title(segments).split(',')[0])}")
             if done := [node.meta["name"] for node in inputs if max(self.uses[node]) <= segments[-1]]:
@@ -90,7 +97,9 @@ class _Writer:
     def segment(self, number: int) -> list[str]:
         ops = self.ops[number]
         name = Scope(module_span(ops)[0], (node for op in ops for node in [*op.all_input_nodes, *g.results(op)]))
-        variables = {arg.meta["index"]: name(arg) for op in ops for arg in op.all_input_nodes if arg.op == "placeholder"}
+        variables = {
+            arg.meta["index"]: name(arg) for op in ops for arg in op.all_input_nodes if arg.op == "placeholder"
+        }
         lines = spelling.take_input_vars(variables, "input_vars")
         lines += [f"{name(node)} = {name(node)}.clone()  # a replay needs the original" for node in self.copied[number]]
         last_use = {node: op for op in ops for node in [*g.results(op), *op.all_input_nodes] if node in self.homes}
@@ -103,8 +112,12 @@ class _Writer:
                 else:
                     text = spelling.call(op.target, op.args, op.kwargs, name)
                 made = g.results(op)
-                statements.append((f"{result_names(op, name)} = " if made else "") + text + spelling.note(op, [*made, None][0]))
-                done = [node for node in [*op.all_input_nodes, *made] if last_use.get(node) is op and node not in results]
+                statements.append(
+                    (f"{result_names(op, name)} = " if made else "") + text + spelling.note(op, [*made, None][0])
+                )
+                done = [
+                    node for node in [*op.all_input_nodes, *made] if last_use.get(node) is op and node not in results
+                ]
                 statements += [f"del {', '.join(map(name, done))}"] if done and op is not ops[-1] else []
             lines += ["with torch.no_grad():", *spelling.indented(statements)] if no_grad else statements
         return self._method(number, [number], lines, name)

@@ -54,7 +54,9 @@ def definition(recipe: Recipe) -> str:
         if done and not recipe.fused and op is not recipe.members[-1]:
             lines.append(f"del {', '.join(names[value] for value in done)}")
     lines.append(f"return {', '.join(names[value] for value in returned(recipe))}")
-    return "\n".join([*_decorator(recipe, arguments), *spelling.function(f"{_NAME}({', '.join(parameters)})", "", lines)])
+    return "\n".join(
+        [*_decorator(recipe, arguments), *spelling.function(f"{_NAME}({', '.join(parameters)})", "", lines)]
+    )
 
 
 def returned(recipe: Recipe) -> list[Node]:

@@ -10,7 +10,11 @@ from gradckpt.emit import spelling
 
 
 def emit_module(
-    docstring: Sequence[str], methods: Sequence[list[str]], kernels: Sequence[str], made_from: dict, record: dict[str, Any]
+    docstring: Sequence[str],
+    methods: Sequence[list[str]],
+    kernels: Sequence[str],
+    made_from: dict,
+    record: dict[str, Any],
 ) -> str:
     body = "\n\n".join("\n".join(spelling.indented(method)) for method in methods)
     code = "\n\n\n".join([f"class Checkpointed(CheckpointedModule, format=FORMAT):\n{body}", *kernels])

@@ -72,7 +72,9 @@ class _Writer:
         constant = [index for index in range(len(self.outputs)) if index not in with_gradient]
         inner = [index for index in sorted(with_gradient) if self._feeds_others(self.outputs[index])]
         options = [f"{name}={indices}" for name, indices in [("constant", constant), ("inner", inner)] if indices]
-        return spelling.function("forward_(self, input_vars)", "", [*lines, f"return step.outputs({', '.join(options)})"])
+        return spelling.function(
+            "forward_(self, input_vars)", "", [*lines, f"return step.outputs({', '.join(options)})"]
+        )
 
     def _feeds_others(self, output: Node) -> bool:
         readers = (op for op in g.readers(g.root(output)) if g.is_op(op) and not g.is_alternative(op))
@@ -92,7 +94,9 @@ class _Writer:
         gradients = body.final_expressions([gradient for _, gradient in pairs])
         for place, (_, gradient) in enumerate(pairs):
             if 0 < len(self.sources.get(gradient, ())) < len(self.problem.seeds):
-                gradients[place] = f"frame.if_reached({gradients[place]}, {', '.join(map(str, self.sources[gradient]))})"
+                gradients[place] = (
+                    f"frame.if_reached({gradients[place]}, {', '.join(map(str, self.sources[gradient]))})"
+                )
         changing = {v.meta["index"]: body.name(v) for v in body.externals if v in self.changed_in_backward}
         checked = sorted((v.meta["index"], body.name(v)) for v in body.externals if v not in self.changed_in_backward)
         source = f"frame.inputs({', '.join(str(index) for index, _ in checked)})"
@@ -123,7 +127,9 @@ class _Body:
         return self.scope(g.external(value) or value)
 
     def expression(self, node: Node) -> str:
-        return spelling.call(node.target, node.args, node.kwargs, self.expression) if g.is_view(node) else self.name(node)
+        return (
+            spelling.call(node.target, node.args, node.kwargs, self.expression) if g.is_view(node) else self.name(node)
+        )
 
     def final_expressions(self, nodes: Sequence[Node]) -> list[str]:
         self._fetch([g.root(node) for node in nodes])
@@ -177,7 +183,7 @@ class _Body:
         if into and target in WRITES_TO_OUT:
             kwargs["out"] = into
         elif into:
-            out = ops.with_out(target)  # type: ignore[arg-type]
+            out = ops.with_out(target)
             if out and not ops.has_tag(out, torch.Tag.generated):
                 target, kwargs[ops.argument_names(out)[-1]] = out, into
             else:

@@ -1,6 +1,6 @@
 """What a segment is called, and the short names that its variables have inside it."""
 
-import os
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ def module_span(ops: Iterable[Node]) -> tuple[str, str]:
     """The innermost module that holds all of `ops`, and a description of them."""
     origins = [op.meta["origin"] for op in ops]
     paths = [origin.module.split(".") for origin in origins if origin.module]
-    shared = ".".join(os.path.commonprefix(paths)) if paths else ""  # type: ignore[arg-type]
+    shared = ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths)))
     depth = len(shared.split(".")) + 1 if shared else 1
     ends = dict.fromkeys(".".join(path[:depth]) for path in paths[:1] + paths[-1:])
     lines = defaultdict(list)

@@ -110,7 +110,9 @@ def take_input_vars(variables: dict[int, str], source: str) -> list[str]:
     lines = []
     for run in runs:
         names = [variables[index] for index in run]
-        lines += unpacking(names, f"{source}[{run[0]}:{run[-1] + 1}]") if run[1:] else [f"{names[0]} = {source}[{run[0]}]"]
+        lines += (
+            unpacking(names, f"{source}[{run[0]}:{run[-1] + 1}]") if run[1:] else [f"{names[0]} = {source}[{run[0]}]"]
+        )
     return lines
 
 

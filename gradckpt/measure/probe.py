@@ -7,6 +7,7 @@ whether it gives the same bits as another way of computing the same thing.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -129,18 +130,17 @@ class Prober:
             least = 0.0 if self.device.type != "cpu" and check is None else low
             return map_aggregate(arguments, lambda a: made_up(a, next(seeds), least) if isinstance(a, Spec) else a)
 
-        def call() -> None:
+        def call(args: Sequence, kwargs: dict) -> None:
             # Some kernels do less with gradients off. No argument needs one, so no history is recorded.
             with torch.enable_grad(), torch_private.without_autocast():
                 results[:] = leaves(run(*args, **kwargs))
 
         results: list[Any] = []
         if self.device.type != "cpu":
-            args, kwargs = fresh()
-            call()  # autotuning and library handles allocate only the first time
+            call(*fresh())  # autotuning and library handles allocate only the first time
             results.clear()
         args, kwargs = fresh()
-        peak = peak_bytes(call, self.device)
+        peak = peak_bytes(partial(call, args, kwargs), self.device)
         given = {torch_private.storage_id(arg) for arg in [*args, *kwargs.values()] if isinstance(arg, torch.Tensor)}
         tensors = [result if isinstance(result, torch.Tensor) else None for result in results]
         made = [tensor for tensor in tensors if tensor is not None and torch_private.storage_id(tensor) not in given]

@@ -39,7 +39,7 @@ def flops(op: Node) -> int:
         wide = g.spec(g.argument(op, 1 if op.args[7] else 0))
         return 2 * wide.numel * _filter_size(g.argument(op, 2)) * sum(op.args[10][:2])  # type: ignore[index, arg-type]
     if op.target in _MATRIX_PRODUCTS:
-        return 2 * g.spec(op).numel * g.spec(g.argument(op, _MATRIX_PRODUCTS[op.target])).shape[-1]  # type: ignore[index]
+        return 2 * g.spec(op).numel * g.spec(g.argument(op, _MATRIX_PRODUCTS[op.target])).shape[-1]
     if ops.name_of(op.target).startswith("_scaled_dot_product"):
         backward = ops.name_of(op.target).endswith("backward")
         query, key = (g.spec(g.argument(op, index + backward)) for index in (0, 1))
@@ -65,7 +65,7 @@ def passes(op: Node) -> float:
 
 
 def read_arguments(op: Node) -> list[Node]:
-    if op.target is aten.convolution_backward.default and not op.args[10][1]:  # type: ignore[index]
+    if op.target is aten.convolution_backward.default and not op.args[10][1]:
         return [g.argument(op), g.argument(op, 2)]
     return op.all_input_nodes
 

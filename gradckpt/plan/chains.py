@@ -96,14 +96,20 @@ class Chains:
         elif len(members) > 1 or members[0].target in _REDUCTIONS:
             yield self.fused_recipe(members, outputs)
 
-    def _tiled(self, members: list[Node], outputs: list[Node], cut: tiling.Tiling, workspace: Callable) -> Iterator[Recipe]:
+    def _tiled(
+        self, members: list[Node], outputs: list[Node], cut: tiling.Tiling, workspace: Callable
+    ) -> Iterator[Recipe]:
         arguments = arguments_of(members)
         touched = [node for op in members for node in [*op.all_input_nodes, *g.results(op)]]
-        alone_and_lean = len(members) == 1 and not workspace(members[0]) and len(arguments) == len(members[0].all_input_nodes)
+        alone_and_lean = (
+            len(members) == 1 and not workspace(members[0]) and len(arguments) == len(members[0].all_input_nodes)
+        )
         if max(map(g.nbytes, touched)) < self.smallest_tiled or alone_and_lean:
             return
         fused = self.fused and any(map(is_fusible, members))
-        inner = [sum(g.nbytes(n) for n in [*op.all_input_nodes, *g.results(op)] if n not in arguments) for op in members]
+        inner = [
+            sum(g.nbytes(n) for n in [*op.all_input_nodes, *g.results(op)] if n not in arguments) for op in members
+        ]
         estimate = max(size + workspace(op) for size, op in zip(inner, members)) // cut.count
         heavy = [op for op in members if flops(op) or not fused]
         seconds = sum(time_model.op_seconds(self.hardware, op) for op in heavy)

@@ -8,7 +8,6 @@ from gradckpt.plan.timeline import (
     AFTER,
     ANCHOR,
     BEFORE,
-    BLOCK,
     CHANGES,
     COUNT,
     EDITS,
@@ -94,7 +93,7 @@ def _supply(t, rng, value, before):
     if recipe == EMPTY:
         return False
     anchor = t.recipes[recipe, ANCHOR]
-    if anchor == EMPTY or t.recipes[recipe, OUTPUTS] < t.recipes[recipe, END] - 1 and value == anchor:
+    if anchor == EMPTY or (t.recipes[recipe, OUTPUTS] < t.recipes[recipe, END] - 1 and value == anchor):
         return _place(t, recipe, _free_slot(t, before - 1, BEFORE))
     # Packing a tensor helps only if it is done early, while the tensor is there anyway.
     first = t.values[anchor, EVENTS]
@@ -208,7 +207,7 @@ def _propose(t, rng, urn):
 
 @entry_point
 def anneal_round(t, rng, urn, steps, budget, temperature, best_slots, best_seconds):
-    """Tries `steps` moves. Copies each plan that fits and beats `best_seconds` to `best_slots`, and returns the best."""
+    """Tries `steps` moves. A plan that fits and beats `best_seconds` goes to `best_slots`. Returns the best time."""
     excess, seconds = 0, 0.0
     for slot in range(len(t.slots)):
         excess += max(t.memory[slot] - budget, 0)
@@ -245,7 +244,9 @@ def tidy_round(t, rng, budget, forward_parts):
                 break
             target = _shifted(t, rng, recipe, slot)
             if _place(t, recipe, target) and _mend(t, rng) and settle_changes(t) and added_seconds(t) <= 1e-12:
-                further = _displacement(t, recipe, target, forward_parts) - _displacement(t, recipe, slot, forward_parts)
+                further = _displacement(t, recipe, target, forward_parts) - _displacement(
+                    t, recipe, slot, forward_parts
+                )
                 area = 0.0
                 for n in range(t.counters[CHANGES]):
                     area -= t.changes[n, 0] * float(t.changes[n, 1])

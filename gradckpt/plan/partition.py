@@ -71,7 +71,9 @@ class Partitioner:
         backward = [plan.parts[problem.backward_part(segment)] for segment in range(count)]
         self.backward_peak = numpy.array([memory[steps].max() for steps in backward]) - before
         self.backward_peak[-1] = max(self.backward_peak[-1], memory[loss] - before[-1])
-        self.forward_peak = numpy.array([forward.memory[steps].max() for steps in forward.parts]) - self.crossing[0, :-1]
+        self.forward_peak = (
+            numpy.array([forward.memory[steps].max() for steps in forward.parts]) - self.crossing[0, :-1]
+        )
         first_steps = [steps[0] - 1 for steps in backward]
         self.gradients = numpy.array([sum(map(problem.size, _gradients_after(plan, i, loss))) for i in first_steps])
         self._plans: dict[int, Plan | None] = {}

@@ -47,6 +47,7 @@ class Problem:
         self.deliveries: list[list[tuple[Node, Node]]] = [[] for _ in range(self.segments)]
         for owner, gradient in gradients:
             self.deliveries[self.segment_of(g.root(gradient))].append((owner, gradient))
+        self.draws = any("draw" in node.meta for node in self.graph.nodes)
         self.markers = list(self._markers())
         self._sizes: dict[Node, int] = {}
         self.plain: dict[Node, Recipe] = {}  # for each op that is admitted

@@ -42,9 +42,9 @@ class Recipe:
     def key(self) -> str:
         """Names the recipe in a stored plan. It is the same at any input size."""
         names = "+".join(op.meta["name"] for op in self.members)
-        into = self.overwritten and self.overwritten.meta["name"]
-        manner = [self.tiling and f"/{self.tiling.label}", self.fused and "/fused", into and f">{into}"]
-        return names + "".join(filter(None, manner))
+        tiled = f"/{self.tiling.label}" if self.tiling else ""
+        into = f">{self.overwritten.meta['name']}" if self.overwritten else ""
+        return names + tiled + "/fused" * self.fused + into
 
 
 def outputs_of(op: Node) -> list[Node]:
@@ -71,9 +71,9 @@ def can_overwrite(op: Node) -> bool:
         return True
     if not ops.has_tag(op.target, torch.Tag.pointwise) or g.results(op) != [op]:
         return False
-    out = ops.with_out(op.target)  # type: ignore[arg-type]
+    out = ops.with_out(op.target)
     # A generated `out` variant computes a new tensor and copies it.
-    return bool(ops.in_place(op.target) or (out and not ops.has_tag(out, torch.Tag.generated)))  # type: ignore[arg-type]
+    return bool(ops.in_place(op.target) or (out and not ops.has_tag(out, torch.Tag.generated)))
 
 
 def with_overwrites(recipe: Recipe, protected: set[Node]) -> list[Recipe]:
@@ -93,7 +93,7 @@ def with_overwrites(recipe: Recipe, protected: set[Node]) -> list[Recipe]:
 
 
 def _has_out(op: Node) -> bool:
-    out = None if op.target in WRITES_TO_OUT else ops.with_out(op.target)  # type: ignore[arg-type]
+    out = None if op.target in WRITES_TO_OUT else ops.with_out(op.target)
     return out is not None and not ops.has_tag(out, torch.Tag.generated)
 
 

@@ -38,7 +38,9 @@ class Refiner:
         self.recipe_ids = {recipe: index for index, recipe in enumerate(self.all_recipes)}
         values = dict.fromkeys(value for recipe in self.all_recipes for value in (*recipe.outputs, *recipe.inputs))
         # The model's own tensors are always there.
-        self.value_ids = {v: index for index, v in enumerate(v for v in values if v.op != "placeholder" or not g.external(v))}
+        self.value_ids = {
+            v: index for index, v in enumerate(v for v in values if v.op != "placeholder" or not g.external(v))
+        }
         self._lists: list[int] = []
         self.recipes = numpy.array([self._recipe_row(recipe) for recipe in self.all_recipes], numpy.int64)
         self.values = numpy.array([self._value_row(value) for value in self.value_ids], numpy.int64)
@@ -49,7 +51,7 @@ class Refiner:
         self._lists += items
         return len(self._lists) - len(items)
 
-    def _recipe_row(self, recipe: Recipe) -> list[int]:
+    def _recipe_row(self, recipe: Recipe) -> list:
         inputs = self._listed([self.value_ids[value] for value in recipe.inputs if value in self.value_ids])
         outputs = self._listed([self.value_ids[value] for value in recipe.outputs])
         twins = self.problem.producers[recipe.outputs[0]] if recipe.overwritten else []
@@ -57,13 +59,13 @@ class Refiner:
         packs = recipe.members and recipe.members[-1].meta.get("suffix") in ("bits", "packed")
         anchor = recipe.inputs[0] if packs and len(recipe.members) == 1 else recipe.outputs[0] if packs else None
         return [
-            *(inputs, outputs, len(self._lists), recipe.workspace, self.value_ids.get(recipe.overwritten, EMPTY)),  # type: ignore[arg-type]
+            *(inputs, outputs, len(self._lists), recipe.workspace, self.value_ids.get(recipe.overwritten, EMPTY)),
             *(recipe.parts if recipe.members else (-1, -1)),
             *(recipe.pinned, self.recipe_ids.get(twin, EMPTY), self.value_ids.get(anchor, EMPTY)),  # type: ignore[arg-type]
             recipe.parts[recipe.parts[0] >= self.problem.segments],
         ]
 
-    def _value_row(self, value: Node) -> list[int]:
+    def _value_row(self, value: Node) -> list:
         producers = [self.recipe_ids[recipe] for recipe in self.problem.producers[value] if not recipe.pinned]
         return [self.problem.size(value), self._listed(producers), len(self._lists), [*producers, EMPTY][0], 0, 0, 0, 0]
 

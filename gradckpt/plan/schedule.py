@@ -10,9 +10,11 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy
+import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
+from gradckpt.measure.memory import allocated_bytes
 from gradckpt.measure.time_model import flops
 from gradckpt.plan.problem import Problem
 from gradckpt.plan.recipes import Recipe
@@ -33,6 +35,7 @@ class Plan:
     problem: Problem
     steps: list[Recipe]
     nesting: Nesting | None = None
+    overhead: int = 0  # what torch's checkpoints note down for their replays
 
     @cached_property
     def lifetimes(self) -> list[Lifetime]:
@@ -57,7 +60,7 @@ class Plan:
     @property
     def memory(self) -> numpy.ndarray:
         """The bytes in use during each step."""
-        return self._tensors + [step.workspace for step in self.steps]
+        return self._tensors + [step.workspace + self.overhead for step in self.steps]
 
     @cached_property
     def _tensors(self) -> numpy.ndarray:
@@ -139,7 +142,23 @@ class Expander:
         held: defaultdict[int, list[Node]] = defaultdict(list)
         backward = list(self._backward(nesting, held))
         steps = [step for part in range(problem.segments) for step in self._part(part, held)] + backward
-        return _overwriting_what_dies(Plan(problem, without_unused(steps, problem.gradients), nesting))
+        return _overwriting_what_dies(
+            Plan(problem, without_unused(steps, problem.gradients), nesting, self._overhead(nesting))
+        )
+
+    def _overhead(self, nesting: Nesting) -> int:
+        """Each checkpoint notes the random generator's state and the buffers that it changes, and copies both again."""
+        total = 0
+        for item in nesting if self.problem.by_autograd else ():
+            if not isinstance(item, int):
+                made = (
+                    value for segment in segments_in(item) for step in self.replays[segment] for value in step.outputs
+                )
+                changed = sum(
+                    allocated_bytes(g.nbytes(value), self.problem.device) for value in made if g.external(value)
+                )
+                total += 2 * (changed + self.problem.draws * torch.get_rng_state().nbytes) + self._overhead(item)
+        return total
 
     def _part(self, part: int, held: dict[int, list[Node]]) -> Iterator[Recipe]:
         yield from (self.problem.plain[op] for op in self.ops[part])
@@ -167,7 +186,7 @@ def _overwriting_what_dies(plan: Plan) -> Plan:
         if step.overwritten and step.overwritten not in freed:
             twins = (other for other in plan.problem.producers[step.outputs[0]] if are_twins(other, step))
             steps[index] = next((other for other in twins if other.overwritten in freed), step)
-    return plan if steps == plan.steps else Plan(plan.problem, steps, plan.nesting)
+    return plan if steps == plan.steps else Plan(plan.problem, steps, plan.nesting, plan.overhead)
 
 
 def are_twins(one: Recipe, other: Recipe) -> bool:

@@ -72,7 +72,9 @@ class Search:
 
     def _attempt(self, budget: int, start: Plan | None, effort: float) -> Plan:
         nested = self.partitioner.within(budget) if start is None or self.problem.by_autograd else start
-        if self.problem.by_autograd or (nested is self.partitioner.keep_all and nested.peak <= budget and not self.problem.fused):
+        if self.problem.by_autograd or (
+            nested is self.partitioner.keep_all and nested.peak <= budget and not self.problem.fused
+        ):
             return nested
         return self._refine(nested, budget, effort)
 
@@ -104,6 +106,8 @@ def confirmed(plan: Plan) -> Plan:
                 recipe.workspace = workspaces.get(_likeness(recipe), recipe.workspace)
         if refused:
             essential = set(problem.plain.values())
-            problem.withdraw(r for r in problem.recipes if r not in essential and r.is_kernel and _likeness(r) in refused)
+            problem.withdraw(
+                r for r in problem.recipes if r not in essential and r.is_kernel and _likeness(r) in refused
+            )
             plan = from_keys(problem, [step.key for step in plan.steps])
     return plan

@@ -35,7 +35,9 @@ def find_cuts(graph: Graph, allowed: Callable[[int], bool] = lambda position: Tr
     narrow = [0, *numpy.flatnonzero(usable & (counts <= 1)).tolist(), len(chain)]
     gaps = [0]
     for first, end in itertools.pairwise(narrow):
-        if first and heavy[first] > heavy[gaps[-1]] and heavy[end] > heavy[first] or first - gaps[-1] > _MOST_LIGHT_OPS:
+        if (first and heavy[first] > heavy[gaps[-1]] and heavy[end] > heavy[first]) or first - gaps[
+            -1
+        ] > _MOST_LIGHT_OPS:
             gaps.append(first)
         gaps += split(first, end)
     every = -(-len(gaps) // MAX_SEGMENTS)

@@ -18,7 +18,7 @@ from gradckpt.runtime import primitives
 BATCH_TILES, CHANNEL_TILES = 8, 8
 
 # The positions of the arguments that have a row for each sample.
-_BY_SAMPLE = {
+_BY_SAMPLE: dict[object, tuple[int, ...]] = {
     **dict.fromkeys(ops.CONVOLUTIONS, (0,)),
     aten.max_pool2d_with_indices.default: (0,),
     aten.max_pool3d_with_indices.default: (0,),
@@ -53,12 +53,12 @@ def batched_arguments(op: Node) -> list[Node] | None:
         return None
     shape = g.spec(results[0]).shape
     if op.target in _BY_SAMPLE:
-        unbatched = op.target is aten.native_layer_norm.default and len(op.args[1]) == len(shape)  # type: ignore[arg-type]
+        unbatched = op.target is aten.native_layer_norm.default and len(op.args[1]) == len(shape)
         return None if unbatched else [g.argument(op, place) for place in _BY_SAMPLE[op.target]]
     if op.target is aten.convolution_backward.default:
-        return [g.argument(op), g.argument(op, 1)] if list(op.args[10]) == [True, False, False] else None  # type: ignore[arg-type]
+        return [g.argument(op), g.argument(op, 1)] if list(op.args[10]) == [True, False, False] else None
     if op.target is aten.cat.default:
-        return op.all_input_nodes if len(op.args) > 1 and op.args[1] % len(shape) else None  # type: ignore[operator]
+        return op.all_input_nodes if len(op.args) > 1 and op.args[1] % len(shape) else None
     if ops.has_tag(op.target, torch.Tag.pointwise) or op.target is aten._to_copy.default:
         return [arg for arg in op.all_input_nodes if len(g.spec(arg).shape) == len(shape) and g.spec(arg).shape[0] > 1]
     return None
@@ -86,13 +86,13 @@ def by_channel(op: Node) -> Iterator[Tiling]:
         sliced = {g.argument(op, place): dim for place, dim in dims.items() if op.args[place] is not None}
         channels = min(g.spec(arg).shape[dim] if g.spec(arg).numel else 0 for arg, dim in sliced.items())
         if channels > 1 and len(sliced) == sum(op.args[place] is not None for place in dims):
-            outputs = tuple(output_dims[result.args[1]] for result in g.results(op))  # type: ignore[index]
+            outputs = tuple(output_dims[result.args[1]] for result in g.results(op))
             yield Tiling(label, min(CHANNEL_TILES, channels), sliced, outputs)
 
     if op.target is aten.native_batch_norm_backward.default and op.args[7]:
         yield from tiling("channel", {0: 1, 1: 1, 2: 0, 5: 0, 6: 0}, (1, 0, 0))
     elif op.target is aten.convolution_backward.default:
-        transposed, groups, (for_input, _, for_bias) = op.args[7], op.args[9], op.args[10]  # type: ignore[misc]
+        transposed, groups, (for_input, _, for_bias) = op.args[7], op.args[9], op.args[10]
         if not (transposed or for_input) and groups == 1:
             yield from tiling("filter", {0: 1, 2: 0}, (0, 0, 0))
             if not for_bias:

@@ -26,7 +26,8 @@ EDITS, TOUCHES, CHANGES = range(3)
 MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
 
 Timeline = namedtuple(
-    "Timeline", "recipes values lists seconds slots parts events memory lift tallest prices edits touched changes counters"
+    "Timeline",
+    "recipes values lists seconds slots parts events memory lift tallest prices edits touched changes counters",
 )
 
 # The functions allocate nothing, so numba need not count references: that would double their time.
@@ -241,8 +242,10 @@ def new_timeline(
         **dict.fromkeys(["lift", "tallest"], blocks),
         **{"events": events, "edits": (MOST_EDITS, 3), "touched": MOST_TOUCHES, "changes": (MOST_CHANGES, 2)},
     }
-    scratch = {name: numpy.empty(shape, numpy.int64) for name, shape in shapes.items()}  # type: ignore[call-overload]
-    t = Timeline(recipes, values, lists, seconds, prices=numpy.ones(blocks), counters=numpy.zeros(3, numpy.int64), **scratch)
+    scratch = {name: numpy.empty(shape, numpy.int64) for name, shape in shapes.items()}
+    t = Timeline(
+        recipes, values, lists, seconds, prices=numpy.ones(blocks), counters=numpy.zeros(3, numpy.int64), **scratch
+    )
     lay_out(t, steps)
     return t
 

@@ -31,7 +31,7 @@ def offer_batch_norm_replay(graph: Graph) -> None:
         g.add_alternative(result, batch_norm_apply, (*node.args[:3], mean, invstd), check=check)
         if g.is_pinned(node):
             args = (*node.args[:3], None, None, True, 0.0, node.args[7])
-            again = g.add_after(node, node.target, args, node.meta["val"], optional=True)  # type: ignore[arg-type]
+            again = g.add_after(node, node.target, args, node.meta["val"], optional=True)
             g.results(again)[0].meta["same_as"] = result
 
 
@@ -52,7 +52,7 @@ def split_batch_norm(graph: Graph) -> None:
     """Statistics, then apply, so that the apply fuses with what follows. This changes rounding."""
     for node in _training_norms(graph):
         x, weight, bias, running_mean, running_var, _, momentum, eps = node.args
-        if not can_split(g.spec(x), weight and g.spec(weight)):  # type: ignore[arg-type]
+        if not can_split(g.spec(x), weight and g.spec(weight)):
             continue
         old = g.results(node)
         vector = g.spec(old[1])

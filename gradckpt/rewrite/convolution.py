@@ -18,9 +18,9 @@ def split_convolution_backward(graph: Graph) -> None:
             if not any(mask):
                 continue
             # Some kernels compute the bias gradient only together with the weight's.
-            mask[1] = mask[1] or (mask[2] and node.args[-1][1])  # type: ignore[index]
+            mask[1] = mask[1] or (mask[2] and node.args[-1][1])
             specs = [spec if wanted else None for spec, wanted in zip(node.meta["val"], mask)]
-            half = g.add_before(node, node.target, (*node.args[:-1], mask), specs)  # type: ignore[arg-type]
+            half = g.add_before(node, node.target, (*node.args[:-1], mask), specs)
             for result in g.results(half):
                 if result.args[1] in items:
                     items[result.args[1]].replace_all_uses_with(result)

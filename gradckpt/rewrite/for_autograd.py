@@ -116,7 +116,9 @@ class ForwardGraph:
         function = self.graph.placeholder("function")
         function.meta.update(source=Source("function", call.bound.function.__name__), index=index, val=None)
         node = self.graph.call_function(apply_function, (function, *map(self._copies.__getitem__, call.inputs)))
-        node.meta.update(place, val=[output and g.spec(output) for output in call.outputs], has_effect=True, storage=None)
+        node.meta.update(
+            place, val=[output and g.spec(output) for output in call.outputs], has_effect=True, storage=None
+        )
         for item, output in enumerate(call.outputs):
             if output:
                 self._copies[output] = self.graph.call_function(operator.getitem, (node, item))

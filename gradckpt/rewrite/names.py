@@ -13,10 +13,8 @@ from gradckpt import ops
 from gradckpt.ops import aten
 from gradckpt.runtime import primitives
 
-RESERVED = frozenset(
-    [*keyword.kwlist, *vars(builtins), *vars(primitives)]
-    + ["self", "frame", "torch", "aten", "input_vars", "checkpoint", "cudnn_flags", "kernel"]
-)
+_IN_GENERATED_CODE = ("self", "frame", "torch", "aten", "input_vars", "checkpoint", "cudnn_flags", "kernel")
+RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(primitives), *_IN_GENERATED_CODE])
 _SECOND_RESULTS = {"norm": ["", "mean", "invstd", "reserve"], "pool": ["", "indices"], "dropout": ["", "mask"]}
 _SECOND_RESULTS["statistics"] = ["mean", "invstd"]
 
@@ -76,7 +74,7 @@ class _Namer:
         base = module if module in self.leaf_modules else f"{module}_{kind}"
         if node.target is operator.getitem:
             labels = next((labels for word, labels in _SECOND_RESULTS.items() if word in kind), [""])
-            index: int = node.args[1]  # type: ignore[assignment]
+            index: int = node.args[1]
             return f"{base}_{labels[index] if index < len(labels) else index}"
         return base if g.results(op) == [op] else f"{module}_{kind}_op"
 

@@ -21,7 +21,7 @@ def _pair(value: Any, default: Any) -> list[int]:
 def offer_packed_pool_indices(graph: Graph) -> None:
     offer_pool_stand_ins(graph)
     for node in g.find(graph, aten.max_pool2d_with_indices.default):
-        named = ops.named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+        named = ops.named_arguments(node.target, node.args, node.kwargs)
         kernel, dilation = _pair(named["kernel_size"], 1), _pair(named.get("dilation"), 1)
         width = g.spec(g.argument(node)).shape[-1]
         window = (width, _pair(named.get("stride"), kernel), _pair(named.get("padding"), 0))
@@ -30,6 +30,12 @@ def offer_packed_pool_indices(graph: Graph) -> None:
         indices = g.results(node)[1]
         packed = replace(g.spec(indices), dtype=dtype)
         indices.meta["packed"] = g.add_after(
-            node, pack_pool_indices, (indices, *window, dtype), packed, optional=True, named_after=indices, suffix="packed"
+            node,
+            pack_pool_indices,
+            (indices, *window, dtype),
+            packed,
+            optional=True,
+            named_after=indices,
+            suffix="packed",
         )
         g.add_alternative(indices, unpack_pool_indices, (indices.meta["packed"], *window))

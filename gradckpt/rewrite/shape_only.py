@@ -43,7 +43,7 @@ _POOL_BACKWARDS = (
 
 def drop_unread_arguments(graph: Graph) -> None:
     for node in g.find(graph, *_FACTORIES):
-        fill, spec = _FACTORIES[node.target], g.spec(node)  # type: ignore[index]
+        fill, spec = _FACTORIES[node.target], g.spec(node)
         if isinstance(fill, str):
             fill = ops.named_arguments(node.target, node.args, node.kwargs)[fill]  # type: ignore[arg-type, assignment]
         node.target, node.kwargs = filled, {}
@@ -60,7 +60,7 @@ def offer_stand_in(op: Node) -> None:
     if unread.is_dense and unread.shape[0] == g.spec(gradient).shape[0] and unread.dtype == g.spec(gradient).dtype:
         args = (gradient, list(unread.shape[1:]), list(unread.order))
         empty = g.add_before(op, stand_in, args, unread, view=True)
-        other = g.add_after(op, op.target, (gradient, empty, *op.args[2:]), g.spec(op), optional=True)  # type: ignore[arg-type]
+        other = g.add_after(op, op.target, (gradient, empty, *op.args[2:]), g.spec(op), optional=True)
         if isinstance(g.spec(op), Spec):
             other.meta["same_as"] = op
         else:

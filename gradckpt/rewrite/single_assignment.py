@@ -65,7 +65,7 @@ class _Builder:
             target = node.target
             if ops.has_tag(target, torch.Tag.inplace_view):
                 target = ops.out_of_place(target)  # type: ignore[arg-type, assignment]
-            view = self.graph.call_function(target, (parent, *node.args[1:]), node.kwargs)  # type: ignore[arg-type]
+            view = self.graph.call_function(target, (parent, *node.args[1:]), node.kwargs)
             view.meta.update(node.meta, view=True)
             self.views[node, parent] = view
         return self.views[node, parent]
@@ -134,7 +134,7 @@ class _Builder:
         target = self._current(written[0])
         if not ops.has_tag(node.target, torch.Tag.pointwise) or written != [node.args[0]] or "draw" in node.meta:
             return None
-        twin = ops.out_of_place(node.target)  # type: ignore[arg-type]
+        twin = ops.out_of_place(node.target)
         if twin is None or g.is_view(target) or g.external(target):
             return None
         specs: Any = map_arg((node.args, node.kwargs), g.spec)

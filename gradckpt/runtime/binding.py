@@ -18,7 +18,9 @@ AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 def autocast_state() -> tuple[torch.dtype | None, ...]:
-    return tuple(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in AUTOCAST_DEVICES)
+    return tuple(
+        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in AUTOCAST_DEVICES
+    )
 
 
 @contextmanager

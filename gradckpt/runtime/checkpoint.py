@@ -1,6 +1,7 @@
 """Runs the `autograd` form: `torch.utils.checkpoint`, with replays that leave the model's state alone."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,17 +10,24 @@ import torch.utils.checkpoint
 from gradckpt import torch_private
 
 
+@dataclass
 class InputVars:
     """The `input_vars`, of which those at `changing` may be different by the time of a replay."""
 
-    def __init__(self, source: "Sequence | InputVars", device: str, changing: Collection[int] = ()) -> None:
-        self._source, self.device, self.changing = source, device, changing
+    source: Any
+    device: str
+    changing: Collection[int] = ()
+    draws: bool = False  # whether the model has random ops
 
     def __getitem__(self, index: int | slice) -> Any:
-        return [self._get(each) for each in range(index.start, index.stop)] if isinstance(index, slice) else self._get(index)
+        return (
+            [self._get(each) for each in range(index.start, index.stop)]
+            if isinstance(index, slice)
+            else self._get(index)
+        )
 
     def _get(self, index: int) -> Any:
-        return self._source[index]
+        return self.source[index]
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,7 +38,7 @@ class _FirstRun(InputVars):
     """Notes what a checkpoint reads. It takes its variables before it changes any."""
 
     def __init__(self, source: InputVars) -> None:
-        super().__init__(source, source.device, source.changing)
+        super().__init__(source, source.device, source.changing, source.draws)
         self.seen: dict[int, tuple[Any, int]] = {}
 
     def _get(self, index: int) -> Any:
@@ -45,7 +53,7 @@ class _FirstRun(InputVars):
         for value, version in self.seen.values():
             torch_private.check_version(value, version)
         values = {index: _copy(value) if index in self.changing else value for index, (value, _) in self.seen.items()}
-        return InputVars(values, self.device, self.changing)  # type: ignore[arg-type]
+        return InputVars(values, self.device, self.changing, self.draws)
 
 
 def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor) -> Any:
@@ -55,8 +63,12 @@ def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor
     def run(_: torch.Tensor, *activations: torch.Tensor) -> Any:
         nonlocal has_run
         variables, has_run = first.replay() if has_run else first, True
-        return jojo(variables, *activations)
+        # The casts are in the text, so a replay must add none of its own.
+        with torch_private.without_autocast():
+            return jojo(variables, *activations)
 
     # Random ops on a device are replayed from the state of the devices that the arguments are on.
     anchor = torch.empty(0, device=input_vars.device)
-    return torch.utils.checkpoint.checkpoint(run, anchor, *activations, use_reentrant=False)
+    return torch.utils.checkpoint.checkpoint(
+        run, anchor, *activations, use_reentrant=False, preserve_rng_state=input_vars.draws
+    )

@@ -44,8 +44,8 @@ class Frame:
 
     def pop(self, name: str) -> Any:
         """A value that the caller may overwrite."""
-        value = self._values.pop(name)
-        return value.clone() if self._kept.get(name) is value else value
+        value: Any = self._values.pop(name)
+        return torch.clone(value) if value is self._kept.get(name, self) else value
 
     def gradient(self, output: int) -> Tensor:
         """The incoming gradient of an output, in the layout that backward was traced with."""
@@ -97,7 +97,7 @@ class _Segment(torch.autograd.Function):
         return torch.empty_like(token)
 
     @staticmethod
-    def backward(ctx: Any, token: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, token: Tensor) -> tuple:
         with torch_private.without_autocast():
             gradients = ctx.jojo_backward(ctx.frame)
         if ctx.is_first:

@@ -18,7 +18,9 @@ _interceptor: ContextVar[Callable | None] = ContextVar("interceptor", default=No
 
 
 @contextmanager
-def intercepting_fused_kernels(interceptor: Callable[["Kernel", Sequence[Tensor], int | None], list[Tensor]]) -> Iterator[None]:
+def intercepting_fused_kernels(
+    interceptor: Callable[["Kernel", Sequence[Tensor], int | None], list[Tensor]],
+) -> Iterator[None]:
     token = _interceptor.set(interceptor)
     try:
         yield
@@ -29,7 +31,7 @@ def intercepting_fused_kernels(interceptor: Callable[["Kernel", Sequence[Tensor]
 @dataclass(eq=False)
 class Kernel:
     body: Callable
-    orders: Sequence[Sequence[int]]  # of each output's dimensions in memory
+    orders: Sequence[list[int]]  # of each output's dimensions in memory
     fused: bool = False
     tiles: int = 1
     dims: Sequence[int | None] = ()  # along which to slice each argument
@@ -60,7 +62,12 @@ class Kernel:
         return outputs
 
     def compiled(self, args: Sequence[Tensor], into: int | None) -> list[Tensor]:
-        key = self._identity, into, torch_private.cudnn_flags(), *[(a.shape, a.stride(), a.dtype, a.device) for a in args]
+        key = (
+            self._identity,
+            into,
+            torch_private.cudnn_flags(),
+            *[(a.shape, a.stride(), a.dtype, a.device) for a in args],
+        )
         run = _compiled.get(key)
         if run is None:
             # Returning the argument that was overwritten would make Inductor copy it.
@@ -77,7 +84,10 @@ class Kernel:
         for start in range(0, size, length):
             cut = partial(torch.narrow, start=start, length=min(length, size - start))
             # Kernels sum in another order over a tensor with gaps, so a slice of channels is copied.
-            sliced = (arg if dim is None else cut(arg, dim).clone() if dim else cut(arg, dim) for arg, dim in zip(args, self.dims))
+            sliced = (
+                arg if dim is None else cut(arg, dim).clone() if dim else cut(arg, dim)
+                for arg, dim in zip(args, self.dims)
+            )
             tiles = self._run(list(sliced), None)
             for index, dim in enumerate(self.output_dims):
                 if index == len(outputs):
@@ -88,7 +98,7 @@ class Kernel:
         return outputs
 
 
-def _empty(shape: Sequence[int], order: Sequence[int], like: Tensor) -> Tensor:
+def _empty(shape: Sequence[int], order: list[int], like: Tensor) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 

@@ -98,7 +98,11 @@ class CheckpointedModule(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         # What wraps or patches this module's own methods belongs to it, and everything else to the model.
         is_own_method = isinstance(value, types.MethodType) and value.__self__ is self
-        if is_own_method or name in torch_private.WRAPPER_ATTRIBUTES or name.startswith(("forward_", "jojo_")) and hasattr(type(self), name):
+        if (
+            is_own_method
+            or name in torch_private.WRAPPER_ATTRIBUTES
+            or (name.startswith(("forward_", "jojo_")) and hasattr(type(self), name))
+        ):
             object.__setattr__(self, name, value)
         else:
             setattr(self._gradckpt_original, name, value)

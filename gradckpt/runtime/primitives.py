@@ -26,7 +26,7 @@ def filled(value: Any, shape: Sequence[int], stride: Sequence[int], dtype: torch
     return tensor if value is None else tensor.fill_(value)
 
 
-def stand_in(batch: Tensor, sample_shape: Sequence[int], order: Sequence[int]) -> Tensor:
+def stand_in(batch: Tensor, sample_shape: Sequence[int], order: list[int]) -> Tensor:
     """An argument of which a kernel reads only the shape and layout."""
     return torch.empty_permuted([len(batch), *sample_shape], order, dtype=batch.dtype, device=batch.device)
 
@@ -75,7 +75,7 @@ def batch_norm_apply(
     return torch.native_batch_norm(x, scale, shift, mean, torch.ones_like(mean), False, 0.0, 0.0, out=outs)[0]
 
 
-def pack_bits(x: Tensor, order: Sequence[int]) -> Tensor:
+def pack_bits(x: Tensor, order: list[int]) -> Tensor:
     """Where `x` is not zero, eight places to a byte and a row for each sample. `order` is its order in memory."""
     planes = x.permute(order).reshape(len(x), 8, -1)
     packed = planes[:, 0].to(torch.bool).to(torch.uint8)
@@ -84,7 +84,7 @@ def pack_bits(x: Tensor, order: Sequence[int]) -> Tensor:
     return packed
 
 
-def unpack_bits(packed: Tensor, sample_shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
+def unpack_bits(packed: Tensor, sample_shape: Sequence[int], order: list[int], dtype: torch.dtype) -> Tensor:
     """The zeros and ones that `pack_bits` was given."""
     bits = torch.arange(8, dtype=torch.uint8, device=packed.device).unsqueeze(1)
     planes = (packed.unsqueeze(1) >> bits).bitwise_and_(1).to(dtype)
@@ -92,7 +92,7 @@ def unpack_bits(packed: Tensor, sample_shape: Sequence[int], order: Sequence[int
     return planes.view([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(shape))])
 
 
-def relu_backward_from_bits(grad: Tensor, packed: Tensor, order: Sequence[int], out: Any = None) -> Tensor:
+def relu_backward_from_bits(grad: Tensor, packed: Tensor, order: list[int], out: Any = None) -> Tensor:
     """`threshold_backward`, given `pack_bits` of the ReLU's result."""
     if _is_being_fused(grad):
         return torch.where(unpack_bits(packed, grad.shape[1:], order, torch.bool), grad, 0)

@@ -54,7 +54,11 @@ def sync_batch_norm_backward(
     processes = torch_private.process_group(group)
     context = SimpleNamespace(saved_tensors=(x, weight, *statistics), needs_input_grad=wanted, process_group=processes)
     gradients = torch_private.SyncBatchNorm.backward(context, grad)
-    return [_like(gradient, like) for gradient, like, want in zip(gradients, (x, weight, weight), wanted) if want and like is not None]
+    return [
+        _like(gradient, like)
+        for gradient, like, want in zip(gradients, (x, weight, weight), wanted)
+        if want and like is not None
+    ]
 
 
 @sync_batch_norm_backward.register_fake
@@ -76,7 +80,7 @@ class Traceable(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         x, weight, *statistics = ctx.saved_tensors
         wanted = list(ctx.needs_input_grad[:3])
         gradients = iter(sync_batch_norm_backward(grad, x, weight, statistics, wanted, ctx.group))

@@ -26,7 +26,9 @@ def names_in(code: CodeType) -> Names:
         appends = following.opname in _LOADS[:2] and following.argval == "append"
         if instruction.opname in _STORES or (appends and instruction.opname in _LOADS):
             names.written.setdefault(instruction.argval, line)
-        elif instruction.opname in _LOADS or (instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)):
+        elif instruction.opname in _LOADS or (
+            instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
+        ):
             names.read.setdefault(instruction.argval, line)  # any string may be an argument of getattr
         if instruction.opname.endswith("_GLOBAL"):
             names.globals.add(instruction.argval)

@@ -57,7 +57,10 @@ class Trace:
 
 
 def trace_step(
-    model: torch.nn.Module, args: Sequence, kwargs: dict | None = None, prober: Callable[[torch.device], Prober] = Prober
+    model: torch.nn.Module,
+    args: Sequence,
+    kwargs: dict | None = None,
+    prober: Callable[[torch.device], Prober] = Prober,
 ) -> Trace:
     """Traces forward and backward, under the caller's autocast."""
     with torch.inference_mode(False), torch.enable_grad():
@@ -71,7 +74,7 @@ def trace_inference(model: torch.nn.Module, args: Sequence, kwargs: dict | None 
 
 
 def survey_calls(model: torch.nn.Module, args: Sequence, kwargs: dict | None) -> dict[torch.nn.Module, Flattened]:
-    """The fake arguments of each submodule's first call, as far as forward gets with every tensor's value taken as 0."""
+    """The fake arguments of each submodule's first call, as far as forward gets with every value taken as 0."""
     calls: dict[torch.nn.Module, Flattened] = {}
     with suppress(GradckptError), torch.enable_grad():
         _Tracer(model, args, kwargs or {}, Estimator, calls).run()
@@ -87,7 +90,9 @@ def _copy_into(position: int, known: list[Any], value: torch.Tensor) -> None:
 
 
 class _Tracer:
-    def __init__(self, model: torch.nn.Module, args: Sequence, kwargs: dict, prober: Callable, survey: dict | None = None) -> None:
+    def __init__(
+        self, model: torch.nn.Module, args: Sequence, kwargs: dict, prober: Callable, survey: dict | None = None
+    ) -> None:
         self.survey = survey
         self.model, self.call = model, Flattened((tuple(args), kwargs))
         self.device = _device_of([*self.call.tensors, *model.parameters(), *model.buffers()])
@@ -228,7 +233,7 @@ class _Tracer:
     def _assemble(self) -> Trace:
         recorder, graph = self.recorder, self.recorder.graph
         gradients = [(node, node.meta.pop("gradient")) for node in self.gradients]
-        graph.output(self.outputs).args = (self.outputs, gradients)  # type: ignore[assignment]
+        graph.output(self.outputs).args = (self.outputs, gradients)
         for call in self.observer.calls:
             call.settle()
         kept = {node for call in self.observer.calls for node in call.inputs}

@@ -179,7 +179,9 @@ def build_guard(
             guard.places.add(found.holder, found.key)
             guard.values.append(found.before)
     readable = (set, numpy.ndarray)
-    guard.checks += [partial(_has_state, value, state) for value, state, _ in watcher.others if isinstance(value, readable)]
+    guard.checks += [
+        partial(_has_state, value, state) for value, state, _ in watcher.others if isinstance(value, readable)
+    ]
     return guard, slots
 
 

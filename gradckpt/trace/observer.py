@@ -22,7 +22,13 @@ from gradckpt.trace.recorder import Recorder
 from gradckpt.trace.state import Watcher
 
 # The parts of torch whose code reads a model's attributes, and our own wrapper around a compiled submodule.
-_WATCHED_PACKAGES = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.fx.graph_module", "gradckpt.runtime.module")
+_WATCHED_PACKAGES = (
+    "torch.nn.",
+    "torch.distributions.",
+    "torch.ao.",
+    "torch.fx.graph_module",
+    "gradckpt.runtime.module",
+)
 _HOOK_REGISTRARS = ("register_hook", "register_prehook")
 
 
@@ -105,7 +111,7 @@ class Observer:
             self.calls.append(FunctionCall.enter(self.recorder, function, args))
 
 
-def _subclasses(cls: type) -> Iterator[Any]:
+def _subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -93,7 +93,7 @@ class Recorder(TorchDispatchMode):
         if id(real) not in self.fakes:
             fake = self.new_fake(Spec.of(real)).requires_grad_(real.requires_grad)
             if isinstance(real, torch.nn.Parameter):
-                fake._is_param = True  # type: ignore[attr-defined]  # what nn.Parameter does to a tensor subclass
+                fake._is_param = True  # what nn.Parameter does to a tensor subclass
             vars(fake).update({key: value for key, value in vars(real).items() if key not in vars(fake)})
             node = self.add_placeholder(source, fake)
             node.meta["leaf"] = fake
@@ -191,7 +191,7 @@ class Recorder(TorchDispatchMode):
         if not any(expected) or node.target in _READ_OPAQUE_STATE:
             return result
         try:
-            measured = self.prober.measure(str(node.target), node.target, specs, expected)  # type: ignore[arg-type]
+            measured = self.prober.measure(str(node.target), node.target, specs, expected)
         except GradckptError as error:
             error.origin = node.meta["origin"]
             raise
@@ -260,7 +260,9 @@ class Recorder(TorchDispatchMode):
 
 
 _RESHAPES_STORAGE = {
-    getattr(packet, overload) for packet in (aten.resize_, aten.resize_as_, aten.set_) for overload in packet.overloads()
+    getattr(packet, overload)
+    for packet in (aten.resize_, aten.resize_as_, aten.set_)
+    for overload in packet.overloads()
 }
 
 

@@ -284,7 +284,7 @@ def _is_users(cls: type) -> bool:
 
 
 def _has_attributes_to_watch(value: Any) -> bool:
-    cls = type(value)
+    cls: Any = type(value)
     if isinstance(value, torch.Tensor) or not isinstance(getattr(value, "__dict__", None), dict):
         return False
     plain = isinstance(value, torch.nn.Module | types.SimpleNamespace | argparse.Namespace)

@@ -23,5 +23,9 @@ def without_other_processes(trace: Trace) -> AbstractContextManager:
     """Has SyncBatchNorm find that every process holds this one's batch."""
     if not trace.graph.find_nodes(op="call_function", target=torch.ops.gradckpt.sync_batch_norm.default):
         return nullcontext()
-    gathers = {"all_gather": _gather_list, "all_gather_into_tensor": _gather, "all_gather_single": _gather}
+    gathers: dict[str, Any] = {
+        "all_gather": _gather_list,
+        "all_gather_into_tensor": _gather,
+        "all_gather_single": _gather,
+    }
     return mock.patch.multiple(torch.distributed, create=True, all_reduce=lambda *args, **kwargs: None, **gathers)

@@ -31,9 +31,8 @@ class Verdict:
 
     def __str__(self) -> str:
         match = f"match within the original's own noise ({self.noise:.0e})" if self.noise else "match bit for bit"
-        if self.kernels:
-            return f"{self.kernels} fused kernels match their aten ops; run as those, outputs, gradients and buffers {match}"
-        return f"outputs, gradients, buffers and the random stream {match}"
+        kernels = f"{self.kernels} fused kernels match their aten ops; run as those, " * bool(self.kernels)
+        return f"{kernels}outputs, gradients, buffers and the random stream {match}"
 
 
 def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> Verdict:
@@ -55,7 +54,9 @@ def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> 
         noise = 0.0
         if differing:
             again = original()
-            noise = max((_distance(again.get(name), expected.get(name)) for name in _differing(again, expected)), default=0.0)
+            noise = max(
+                (_distance(again.get(name), expected.get(name)) for name in _differing(again, expected)), default=0.0
+            )
         for name in differing:
             distance = _distance(got.get(name), expected.get(name))
             if not noise or not distance <= min(8 * noise, 0.1):
@@ -74,7 +75,9 @@ def _blaming(culprit: str, hint: str) -> Iterator[None]:
     except GradckptError:
         raise
     except torch.OutOfMemoryError as error:
-        raise GradckptError(f"{culprit} ran out of memory in verification", hint="compile for a smaller batch") from error
+        raise GradckptError(
+            f"{culprit} ran out of memory in verification", hint="compile for a smaller batch"
+        ) from error
     except Exception as error:
         cause = f"{culprit} raised {type(error).__name__}: {error}"
         raise GradckptError(cause, origin=origin_of(error), hint=hint) from error

@@ -81,5 +81,7 @@ class SplitBatchNorms(TorchDispatchMode):
         statistics = batch_norm_statistics(x, running_mean, running_var, momentum, eps)
         ours = batch_norm_apply(x, weight, bias, *statistics), *statistics
         if not is_close(ours[0], theirs[0], _roundoff([x])):
-            raise GradckptError("a split batch norm differs from torch's by more than rounding", hint="use aten kernels")
+            raise GradckptError(
+                "a split batch norm differs from torch's by more than rounding", hint="use aten kernels"
+            )
         return *ours, *theirs[3:]

@@ -31,7 +31,7 @@ class _Loss(torch.autograd.Function):
         return torch.zeros((), device=outputs[0].device)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple:
         return tuple(made_up(spec, seed) for seed, spec in enumerate(ctx.specs))
 
 
@@ -54,7 +54,11 @@ class Rehearsal:
             may_change = key in self.trace.written or self.trace.sources[key].kind == "buffer"
             leaf = self.values[key].clone() if may_change else self.values[key].detach()
             is_parameter = isinstance(real, torch.nn.Parameter)
-            leaves[key] = torch.nn.Parameter(leaf, real.requires_grad) if is_parameter else leaf.requires_grad_(real.requires_grad)
+            leaves[key] = (
+                torch.nn.Parameter(leaf, real.requires_grad)
+                if is_parameter
+                else leaf.requires_grad_(real.requires_grad)
+            )
             vars(leaves[key]).update(vars(real))
             playing[key] = leaves[key] if real.is_leaf else leaves[key].clone()
         return leaves, [playing.get(id(real), real) for real in self.real]
