@@ -27,7 +27,11 @@ def profile_command(
     inputs: options.InputOption = None,
     budgets: Annotated[
         list[str] | None,
-        Option("--budget", metavar="SIZE", help="2GiB, 25%, min or knee. Repeat for more. Default: 50%, knee and min."),
+        Option(
+            "--budget",
+            metavar="SIZE",
+            help="2GiB, 25%, min or knee. Repeat for more. Default: knee, min and, if steps are quick, 50%.",
+        ),
     ] = None,
     peers: Annotated[
         list[str] | None,

@@ -16,13 +16,16 @@ from gradckpt.profiling import methods
 from gradckpt.profiling.bench import Bench
 from gradckpt.profiling.comparison import Comparison
 from gradckpt.profiling.peers import peer_method
-from gradckpt.profiling.request import DEFAULT_BUDGETS, DEFAULT_PEERS, check_rounds, parse_budgets, parse_peers
+from gradckpt.profiling.request import DEFAULT_PEERS, KNEE, check_rounds, parse_budgets, parse_peers
 from gradckpt.profiling.results import FAILED, GIVEN, Profile
 from gradckpt.profiling.subject import UNMEASURED, Subject, call_arguments
 from gradckpt.profiling.text import printable
 from gradckpt.profiling.timing import noise_warning
 from gradckpt.runtime import CheckpointedModule
 from gradckpt.units import parse_bytes
+
+# By the time model, so that the rows do not follow the machine's load.
+_SLOW_STEP_SECONDS = 3
 
 
 def profile(
@@ -41,14 +44,15 @@ def profile(
 ) -> Profile:
     """Measures a training step of `model(*args, **kwargs)`, under the caller's autocast, in several ways.
 
-    The ways are eager, a plan for each of `budgets` (as for `compile`, or "knee"; by default "50%", "knee" and
-    "min"), and `peers` ("blocks", "sequential", "compile", "compile:0.3"). An already compiled `model` is measured
-    in place of the default budgets. A method whose step memory is predicted to exceed `limit`, or the free memory,
-    is not run. `loss` takes the model's output. The model, its gradients and the RNG are left as they were.
+    The ways are eager, a plan for each of `budgets` (as for `compile`, or "knee"; by default "knee", "min" and,
+    unless steps are slow, "50%"), and `peers` ("blocks", "sequential", "compile", "compile:0.3"). An already compiled
+    `model` is measured in place of the default budgets. A method whose step memory is predicted to exceed `limit`, or
+    the free memory, is not run.
+
+    `loss` takes the model's output. The model, its gradients and the RNG are left as they were.
     """
     args = call_arguments(model, args)
-    is_compiled = isinstance(model, CheckpointedModule)
-    wanted_budgets = parse_budgets((() if is_compiled else DEFAULT_BUDGETS) if budgets is None else budgets)
+    wanted_budgets = None if budgets is None else parse_budgets(budgets)
     wanted_peers, limit = parse_peers(peers), None if limit is None else parse_bytes(limit)
     options = Options.parse(backward=backward, kernels=kernels, reserve=reserve)
     check_rounds(rounds)
@@ -64,7 +68,10 @@ def profile(
             raise GradckptError(f"an eager step raised {eager.note}", hint=hint)
     if isinstance(model, CheckpointedModule):
         comparison.add(GIVEN, partial(methods.generated, subject, GIVEN, model))
-    for goal in (replace(options, budget=budget) for budget in wanted_budgets):
+    elif wanted_budgets is None:
+        is_slow = subject.eager_plan.seconds > _SLOW_STEP_SECONDS
+        wanted_budgets = parse_budgets([KNEE, "min"] if is_slow else ["50%", KNEE, "min"])
+    for goal in (replace(options, budget=budget) for budget in wanted_budgets or ()):
         name = methods.name_for(goal)
         log.info(f"Planning  {name}")
         comparison.add(name, partial(methods.compiled, subject, name, goal))

@@ -8,7 +8,6 @@ from gradckpt.files import starts_with
 from gradckpt.units import Budget, parse_budget
 
 KNEE = "knee"
-DEFAULT_BUDGETS = ("50%", KNEE, "min")
 DEFAULT_PEERS = ("blocks", "sequential")
 OPTIMIZERS = ("adam", "sgd", "none")
 JSON_FORMAT = "gradckpt-profile"
