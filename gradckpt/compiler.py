@@ -10,6 +10,7 @@ import torch
 from gradckpt.emit.module import emit_module
 from gradckpt.errors import GradckptError, pointing_at
 from gradckpt.log import log
+from gradckpt.measure.memory import capacity_bytes
 from gradckpt.options import Options
 from gradckpt.parts import suggesting_parts
 from gradckpt.plan.schedule import Plan
@@ -130,9 +131,9 @@ def compile_trace(
     report(f"Traced    {planner.setting}: {planner.traced_ops} ops in forward and backward")
     budget = planner.budget
     plan = planner.plan()
-    for attempt in range(_ATTEMPTS):
-        if strict and budget and plan.peak > budget:
-            raise planner.refusal(plan, plan.peak)
+    if strict and budget and plan.peak > budget:
+        raise planner.refusal(plan, max(plan.peak, _measured_if_cheap(planner, plan)))
+    for attempts_left in reversed(range(_ATTEMPTS)):
         replays = sum(len(plan.replays(segment)) for segment in range(plan.problem.segments))
         report(
             f"Planned   {plan.problem.segments} segments, {replays} ops replayed, {format_bytes(plan.peak)} predicted"
@@ -144,10 +145,18 @@ def compile_trace(
         if not budget or verdict.peak <= budget:
             break
         # The budget is a promise about the measured peak, so plan again with the error taken off.
-        leaner = planner.plan(max(int(plan.peak * budget / verdict.peak * 0.995), 1))
-        if leaner.peak >= plan.peak or attempt == _ATTEMPTS - 1:
+        leaner = planner.plan(max(int(plan.peak * budget / verdict.peak * 0.995), 1) if attempts_left > 1 else 1)
+        if leaner.peak >= plan.peak or not attempts_left:
             if strict:
                 raise planner.refusal(plan, verdict.peak)
             break
         plan = leaner
     return Compilation(planner, plan, source, checkpointed, verdict)
+
+
+def _measured_if_cheap(planner: Planner, plan: Plan) -> int:
+    """Autograd's own backward is predicted less exactly than ours, and a refusal should offer a budget that holds."""
+    if not planner.forward or plan.peak > capacity_bytes(planner.trace.device) / 8:
+        return 0
+    program = load_source(planner.emit(plan))(planner.trace.model)
+    return verify_program(planner.trace, program, False, planner.eager_peak).peak

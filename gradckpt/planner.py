@@ -56,7 +56,11 @@ class Planner:
         self.eager_memory, self.eager_peak, self.eager_work = eager.memory, eager.peak, eager.work
         merge_recomputed_ops(graph)
         if cuts is None:
-            cuts = find_cuts(graph, self.forward.allows_cut) if self.forward else find_cuts(graph)
+            cuts = (
+                find_cuts(graph, self.forward.allows_cut)
+                if self.forward
+                else find_cuts(graph, most_weights=self.eager_peak / 8)
+            )
         for rewrite in [] if self.forward else passes_for(self.fused):
             rewrite(graph)
             after_pass(rewrite.__name__, graph)
@@ -86,7 +90,13 @@ class Planner:
         budget = budget or self.budget
         if budget:
             plan = self._search().within(budget)
-            return plan if plan.peak <= budget else min(plan, self._search().leanest(), key=lambda plan: plan.peak)
+            if plan.peak <= budget:
+                return plan
+            search = self._search()
+            leanest = search.leanest()
+            # Always the same plan for "min", so that the budget which a refusal offers can be met again.
+            plan = search.within(budget, leanest) if leanest.peak < budget else leanest
+            return plan if plan.peak <= budget else leanest
         if self.options.budget:
             return self._search().leanest()
         if self.options.slowdown is None:

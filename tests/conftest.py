@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,10 @@ def pytest_configure(config):
     # Shapes are small, and on a busy machine a second thread only waits.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each compile ends with a collection, which need not go through every imported library
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import os
 import re
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from random_graphs import RandomModel, programs
 from training import assert_trains_like_eager, images, step_memory
@@ -18,6 +18,7 @@ from gradckpt.units import parse_bytes
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 @given(

@@ -42,6 +42,7 @@ from gradckpt.plan.timeline import (
 )
 
 _REACH = 16 * SPACING
+_FOCUS = 0.3  # the share of moves spent on a place that is over the budget
 
 
 @compiled
@@ -181,12 +182,32 @@ def _shifted(t, rng, recipe, slot):
 
 
 @compiled
-def _propose(t, rng, urn):
-    value = urn[_below(rng, len(urn))]
+def _find_culprits(t, rng, budget):
+    """Picks a slot that is over the budget, and lists the large values alive there. Returns it and their number."""
+    crowded, seen = EMPTY, 0
+    for slot in range(len(t.slots)):
+        if t.slots[slot] != EMPTY and t.memory[slot] > budget:
+            seen += 1
+            crowded = slot if _below(rng, seen) == 0 else crowded
+    count = 0
+    for value in range(len(t.values) if seen else 0):
+        if t.values[value, SIZE] * 100 > budget and count < len(t.culprits):
+            i, first = events_before(t, value, crowded + 1), t.values[value, EVENTS]
+            if i > first and (t.events[i - 1] >> 2 == crowded or is_read_after(t, value, crowded)):
+                t.culprits[count] = value
+                count += 1
+    return crowded, count
+
+
+@compiled
+def _propose(t, rng, urn, crowded, culprits):
+    focused = culprits > 0 and _uniform(rng) < _FOCUS
+    value = t.culprits[_below(rng, culprits)] if focused else urn[_below(rng, len(urn))]
     first, count = t.values[value, EVENTS], t.values[value, COUNT]
     if count == 0:
         return False
-    event = t.events[first + _below(rng, count)]
+    i = events_before(t, value, crowded) - 1 + int(3 * _uniform(rng)) if focused else first + _below(rng, count)
+    event = t.events[min(max(i, first), first + count - 1)]
     slot, kind = event >> 2, _uniform(rng)
     recipe = t.slots[slot]
     eagerness = (0.0, 0.5, 0.8, 0.95)[int(4 * _uniform(rng))]
@@ -212,8 +233,9 @@ def anneal_round(t, rng, urn, steps, budget, temperature, best_slots, best_secon
     for slot in range(len(t.slots)):
         excess += max(t.memory[slot] - budget, 0)
         seconds += t.seconds[t.slots[slot]] if t.slots[slot] != EMPTY else 0.0
+    crowded, culprits = _find_culprits(t, rng, budget)
     for _ in range(steps):
-        if _propose(t, rng, urn):
+        if _propose(t, rng, urn, crowded, culprits):
             over, fine = added_excess(t, budget)
             slower = added_seconds(t)
             if slower + fine <= -temperature * math.log(1.0 - _uniform(rng)):

@@ -5,7 +5,7 @@ Two departures: a checkpoint is charged only for what was computed since the one
 once; and the table's memory is only a guide, with each answer judged by the simulator.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numba
 import numpy
@@ -90,6 +90,10 @@ class Partitioner:
             guess = min(round((low * high) ** 0.5), round(1.5 * low)) if low > 1 else round(high / 1.5)
         plans = [self.keep_all, *filter(None, self._plans.values())]
         return min(plans, key=lambda plan: (max(plan.peak, budget), plan.seconds))
+
+    def curve(self, memories: Iterable[int]) -> list[Plan]:
+        """A plan near each amount of memory that has one."""
+        return [self.keep_all, *filter(None, map(self._solve, memories))]
 
     def _solve(self, memory: int) -> Plan | None:
         if memory not in self._plans:

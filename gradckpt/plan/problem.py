@@ -47,6 +47,8 @@ class Problem:
         self.deliveries: list[list[tuple[Node, Node]]] = [[] for _ in range(self.segments)]
         for owner, gradient in gradients:
             self.deliveries[self.segment_of(g.root(gradient))].append((owner, gradient))
+        # The loss, its gradient and other scalars that no op of ours makes.
+        self.headroom = 8 * allocated_bytes(8, self.device)
         self.draws = any("draw" in node.meta for node in self.graph.nodes)
         self.markers = list(self._markers())
         self._sizes: dict[Node, int] = {}

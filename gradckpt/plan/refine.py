@@ -23,6 +23,8 @@ _URN_SIZE = 2**16
 # In units of a typical step's time; the price is for the largest tensor's size in one slot.
 _HOT, _COLD, _FIRST_PRICE = 1.0, 0.005, 0.001
 _PRICE_RISE, _PRICE_FALL = 1.07, 0.7
+# The highest price: for 1% of the budget in one slot, this many percent of the whole step's time.
+_DEAREST = 3.0
 
 
 def _is_cached() -> bool:
@@ -77,16 +79,17 @@ class Refiner:
             log.info("Preparing the search, which takes a moment once after installing")
         rng = numpy.full(1, seed, numpy.uint64)
         steps = numpy.array([self.recipe_ids[step] for step in start.steps], numpy.int64)
+        budget -= self.problem.headroom
         steps = self._anneal(steps, budget, effort, rng)
         # Annealing leaves steps wherever they happen to fit, which makes the text hard to read.
-        budget = max(budget, self._timeline(steps).memory.max())
+        budget = max(budget, self.timeline(steps).memory.max())
         for _ in range(_TIDY_ROUNDS):
-            timeline = self._timeline(steps)
+            timeline = self.timeline(steps)
             tidy_round(timeline, rng, budget, self.problem.segments)
             steps = steps_in(timeline.slots)
         return Plan(self.problem, without_unused([self.all_recipes[index] for index in steps]))
 
-    def _timeline(self, steps: numpy.ndarray) -> Timeline:
+    def timeline(self, steps: numpy.ndarray) -> Timeline:
         return new_timeline(self.recipes, self.values, self.lists, self.seconds, steps)
 
     def _anneal(self, steps: numpy.ndarray, budget: int, effort: float, rng: numpy.ndarray) -> numpy.ndarray:
@@ -103,9 +106,10 @@ class Refiner:
         moves = int(effort * min(_MOVES_PER_OP * len(self.problem.plain), _MOST_MOVES)) // rounds
         typical = float(self.seconds[steps].mean())
         prices = numpy.full(len(self.problem.markers), _FIRST_PRICE * typical / sizes.max())
+        dearest = _DEAREST * float(self.seconds[steps].sum()) / max(budget, 1)
         best, best_seconds, lowest_peak = steps, numpy.inf, numpy.inf
         for round_, temperature in enumerate(numpy.geomspace(_HOT * typical, _COLD * typical, rounds)):
-            t = self._timeline(steps)
+            t = self.timeline(steps)
             peak, seconds = t.memory.max(), self.seconds[steps].sum()
             if (max(peak, budget), seconds) < (lowest_peak, best_seconds):
                 best, lowest_peak, best_seconds = steps, max(peak, budget), seconds
@@ -117,7 +121,7 @@ class Refiner:
                 best, lowest_peak, best_seconds = steps_in(slots), budget, fastest
             broken = numpy.unique(parts[t.tallest + t.lift > budget])
             hurry = 3 if lowest_peak > budget and round_ > 0.6 * rounds else 1
-            prices[broken] *= _PRICE_RISE ** (hurry / effort**0.5)
+            prices[broken] = numpy.minimum(prices[broken] * _PRICE_RISE ** (hurry / effort**0.5), dearest)
             prices *= 1.0 if len(broken) else _PRICE_FALL
             steps = steps_in(t.slots)
         return best

@@ -60,7 +60,7 @@ class Plan:
     @property
     def memory(self) -> numpy.ndarray:
         """The bytes in use during each step."""
-        return self._tensors + [step.workspace + self.overhead for step in self.steps]
+        return self._tensors + self.overhead + self.problem.headroom + [step.workspace for step in self.steps]
 
     @cached_property
     def _tensors(self) -> numpy.ndarray:

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from torch.fx.node import map_arg
+
 from gradckpt import graph as g
+from gradckpt.measure.time_model import flops
 from gradckpt.plan.partition import Partitioner
 from gradckpt.plan.problem import Problem
 from gradckpt.plan.recipes import Recipe
@@ -44,9 +47,10 @@ class Search:
         best = self.partitioner.within(0)
         if best.seconds > seconds:
             best = self.within(self.partitioner.keep_all.peak, None, _QUICK)
-        best = self._descend(best, lambda plan, best: plan.seconds <= seconds)
-        polished = self.within(best.peak, best, 0.5)
-        return polished if polished.seconds <= max(seconds, best.seconds) else best
+        *earlier, best = self._descend(best, lambda plan, best: plan.seconds <= seconds)
+        # The last steps down buy memory at any price, so a plan from before them may be the better start.
+        polished = [self.within(best.peak, start, 0.5) for start in [*earlier[-3:][:1], best]]
+        return min((plan for plan in [best, *polished] if plan.peak <= best.peak), key=lambda plan: plan.seconds)
 
     def knee(self, eager_peak: int) -> Plan:
         """The plan beyond which each 1% of eager's memory costs more than 1% of eager's time."""
@@ -55,20 +59,24 @@ class Search:
             return plan.peak / max(eager_peak, 1) + plan.seconds / self.eager_seconds
 
         shares = (0.7**step for step in range(12))
-        start = min((self.partitioner.within(int(share * eager_peak)) for share in shares), key=cost)
-        best = self._descend(self.within(start.peak, start, _QUICK), lambda plan, best: cost(plan) < cost(best), 0.93)
+        start = min(self.partitioner.curve(int(share * eager_peak) for share in shares), key=cost)
+        start = self.within(start.peak, start, _QUICK)
+        best = self._descend(start, lambda plan, best: cost(plan) < cost(best), ratio=0.85, finest=0.93)[-1]
         return self.within(best.peak, best, 0.5)
 
-    def _descend(self, best: Plan, acceptable: Callable[[Plan, Plan], bool], finest: float = 0.985) -> Plan:
-        """Lowers the budget in ever smaller steps, for as long as the plans are acceptable."""
-        ratio = 0.8
+    def _descend(
+        self, start: Plan, acceptable: Callable[[Plan, Plan], bool], ratio: float = 0.8, finest: float = 0.98
+    ) -> list[Plan]:
+        """Ever leaner plans: lowers the budget in ever smaller steps, for as long as the plans are acceptable."""
+        plans = [start]
         while ratio < finest:
+            best = plans[-1]
             budget = int(best.peak * ratio)
             plan = self.within(budget, best, _QUICK)
-            improved = plan.peak < best.peak and acceptable(plan, best)
-            best = plan if improved else best
+            improved = plan.peak < 0.995 * best.peak and acceptable(plan, best)
+            plans += [plan] * improved
             ratio = ratio if improved and plan.peak <= budget else ratio**0.5
-        return best
+        return plans
 
     def _attempt(self, budget: int, start: Plan | None, effort: float) -> Plan:
         nested = self.partitioner.within(budget) if start is None or self.problem.by_autograd else start
@@ -93,11 +101,21 @@ def _likeness(recipe: Recipe) -> tuple:
     return *manner, *(op.target for op in recipe.members), *shapes
 
 
+def _suspects(recipe: Recipe) -> set[tuple]:
+    """What a refusal is put down to. A tiled convolution that changes the bits does so in every chain."""
+    heavy = [op for op in recipe.members if flops(op)] if recipe.tiling else []
+    label = recipe.tiling and recipe.tiling.label
+    return {(label, op.target, repr(map_arg(op.args, g.spec))) for op in heavy} or {_likeness(recipe)}
+
+
 def confirmed(plan: Plan) -> Plan:
     """Measures the kernels that the plan uses. One that does not give the right bits gives way to its plain ops."""
     problem = plan.problem
     while unmeasured := [step for step in dict.fromkeys(plan.steps) if not step.measured]:
-        refused = {_likeness(step) for step in unmeasured if not problem.measure(step)}
+        refused: set[tuple] = set()
+        for step in unmeasured:
+            if refused.isdisjoint(_suspects(step)) and not problem.measure(step):
+                refused |= _suspects(step)
         for step in unmeasured:
             step.measured = True
         workspaces = {_likeness(step): step.workspace for step in unmeasured}
@@ -106,8 +124,7 @@ def confirmed(plan: Plan) -> Plan:
                 recipe.workspace = workspaces.get(_likeness(recipe), recipe.workspace)
         if refused:
             essential = set(problem.plain.values())
-            problem.withdraw(
-                r for r in problem.recipes if r not in essential and r.is_kernel and _likeness(r) in refused
-            )
+            kernels = (recipe for recipe in problem.recipes if recipe.is_kernel and recipe not in essential)
+            problem.withdraw(recipe for recipe in kernels if not refused.isdisjoint(_suspects(recipe)))
             plan = from_keys(problem, [step.key for step in plan.steps])
     return plan

@@ -1,6 +1,7 @@
 """Cuts the forward pass where little crosses: between a ResNet's blocks, or a U-Net's levels."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import networkx
@@ -14,8 +15,13 @@ MAX_SEGMENTS = 128  # partitioning takes cubic time
 _MOST_HEAVY_OPS, _MOST_OPS, _MOST_LIGHT_OPS = 6, 64, 12
 
 
-def find_cuts(graph: Graph, allowed: Callable[[int], bool] = lambda position: True) -> list[int]:
-    """The forward positions at which a new segment starts."""
+def find_cuts(
+    graph: Graph, allowed: Callable[[int], bool] = lambda position: True, most_weights: float = math.inf
+) -> list[int]:
+    """The forward positions at which a new segment starts.
+
+    A segment's weight gradients are held until its backward ends, so one with over `most_weights` bytes is cut again.
+    """
     chain = _activation_ops(graph)
     if len(chain) < 2:
         return []
@@ -25,10 +31,18 @@ def find_cuts(graph: Graph, allowed: Callable[[int], bool] = lambda position: Tr
     usable = numpy.array([gap > 0 and allowed(start) for gap, start in enumerate(starts)])
     heavy = numpy.cumsum([0, *(flops(op) > 0 for op in chain)])
 
+    activations = set(chain)
+    weights = numpy.cumsum([0, *(_weight_bytes(op, activations) for op in chain)])
+
     def split(first: int, end: int) -> Iterator[int]:
         margin = max(1, (end - first) // 4)
         middle = [gap for gap in range(first + margin, end - margin + 1) if usable[gap]]
-        if middle and (heavy[end] - heavy[first] > _MOST_HEAVY_OPS or end - first > _MOST_OPS):
+        is_long = heavy[end] - heavy[first] > _MOST_HEAVY_OPS or end - first > _MOST_OPS
+        if not is_long:
+            too_many_weights = weights[end] - weights[first] > most_weights
+            middle = [gap for gap in range(first, end) if usable[gap] and heavy[first] < heavy[gap] < heavy[gap + 1]]
+            middle *= bool(too_many_weights)
+        if middle:
             gap = min(middle, key=lambda gap: (widths[gap], abs(2 * gap - first - end)))
             yield from (*split(first, gap), gap, *split(gap, end))
 
@@ -51,6 +65,13 @@ def _activation_ops(graph: Graph) -> list[Node]:
     inputs = [node for node in flow if node.op == "placeholder" and node.meta["source"].kind == "input"]
     reached = set(itertools.chain.from_iterable(networkx.bfs_layers(flow, inputs))) if inputs else set(forward)
     return [node for node in forward if g.is_op(node) and node in reached]
+
+
+def _weight_bytes(op: Node, activations: set[Node]) -> int:
+    weights = (value for value in g.inputs(op) if g.producer(value) not in activations) if flops(op) else ()
+    return sum(
+        g.nbytes(value) for value in weights if value.op != "placeholder" or value.meta["source"].kind != "input"
+    )
 
 
 def _crossing(chain: list[Node]) -> tuple[numpy.ndarray, numpy.ndarray]:

@@ -27,7 +27,7 @@ MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
 
 Timeline = namedtuple(
     "Timeline",
-    "recipes values lists seconds slots parts events memory lift tallest prices edits touched changes counters",
+    "recipes values lists seconds slots parts events memory lift tallest prices culprits edits touched changes counters",
 )
 
 # The functions allocate nothing, so numba need not count references: that would double their time.
@@ -240,7 +240,13 @@ def new_timeline(
     shapes = {
         **dict.fromkeys(["slots", "parts", "memory"], blocks * BLOCK),
         **dict.fromkeys(["lift", "tallest"], blocks),
-        **{"events": events, "edits": (MOST_EDITS, 3), "touched": MOST_TOUCHES, "changes": (MOST_CHANGES, 2)},
+        **{
+            "events": events,
+            "culprits": 100,
+            "edits": (MOST_EDITS, 3),
+            "touched": MOST_TOUCHES,
+            "changes": (MOST_CHANGES, 2),
+        },
     }
     scratch = {name: numpy.empty(shape, numpy.int64) for name, shape in shapes.items()}
     t = Timeline(

@@ -88,8 +88,9 @@ class Kernel:
                 arg if dim is None else cut(arg, dim).clone() if dim else cut(arg, dim)
                 for arg, dim in zip(args, self.dims)
             )
-            tiles = self._run(list(sliced), None)
-            for index, dim in enumerate(self.output_dims):
+            in_place = into is not None and self.dims[into] == 0
+            tiles = self._run(list(sliced), into if in_place else None)
+            for index, dim in list(enumerate(self.output_dims))[in_place:]:
                 if index == len(outputs):
                     shape = (*tiles[index].shape[:dim], size, *tiles[index].shape[dim + 1 :])
                     outputs.append(_empty(shape, self.orders[index], tiles[index]))

@@ -1,0 +1,68 @@
+"""The planner against the exact optimum, and its two memory simulators against each other."""
+
+import numpy
+import pytest
+import torch
+from optimum import least_added_seconds
+from random_graphs import RandomModel
+from training import Net, images
+
+from gradckpt.measure.probe import Estimator
+from gradckpt.options import Options
+from gradckpt.plan import moves
+from gradckpt.plan.refine import Refiner
+from gradckpt.plan.schedule import Plan
+from gradckpt.plan.search import Search
+from gradckpt.plan.timeline import BLOCK, EMPTY, steps_in
+from gradckpt.planner import Planner
+from gradckpt.trace import trace_step
+
+BRANCHY = [
+    ("conv_norm_relu", 1, 1, 0),
+    ("gelu", 1, 1, 0),
+    ("conv", 2, 1, 1),
+    ("mul", 1, 2, 0),
+    ("conv", 1, 1, 0),
+    ("add", 1, 5, 0),
+]
+MODELS = {"residual": lambda: Net(depth=4), "branchy": lambda: RandomModel(BRANCHY)}
+
+
+def planner_for(name):
+    return Planner(trace_step(MODELS[name](), (images(16, 32),)), Options())
+
+
+@pytest.mark.parametrize(("name", "share"), [("residual", 0.7), ("residual", 0.6), ("branchy", 0.9)])
+def test_the_added_time_is_within_five_percent_of_the_optimum(name, share):
+    planner = planner_for(name)
+    search = Search(planner.problem)
+    budget = int(share * search.partitioner.keep_all.peak)
+    optimum = least_added_seconds(planner.problem, budget)
+    plan = search.within(budget)
+    assert 0 < optimum < numpy.inf
+    assert plan.peak <= budget
+    assert plan.seconds - planner.eager_seconds <= 1.05 * optimum
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_incremental_simulator_agrees_with_the_plain_one_after_many_edits(name):
+    problem = planner_for(name).problem
+    start, refiner = Search(problem).partitioner.keep_all, Refiner(problem)
+    t = refiner.timeline(numpy.array([refiner.recipe_ids[step] for step in start.steps]))
+    t.prices[:] = 1e-9
+    urn, rng = numpy.arange(len(refiner.values)), numpy.ones(1, numpy.uint64)
+    moves.anneal_round(t, rng, urn, 20_000, start.peak // 2, 1e-3, t.slots.copy(), 0.0)
+    plan = Plan(problem, [refiner.all_recipes[index] for index in steps_in(t.slots)])
+    assert plan.steps != start.steps
+    assert (t.memory + t.lift.repeat(BLOCK))[t.slots != EMPTY].tolist() == (plan.memory - problem.headroom).tolist()
+
+
+def test_a_resnet_is_cut_between_its_blocks():
+    torchvision = pytest.importorskip("torchvision")
+    planner = Planner(
+        trace_step(torchvision.models.resnet18(), (torch.empty(64, 3, 224, 224),), prober=Estimator), Options()
+    )
+    firsts = {}
+    for op in planner.problem.plain:
+        firsts.setdefault(planner.problem.segment_of(op), op.meta["origin"].module)
+    assert list(firsts.values()) == ["conv1", *(f"layer{n}.{i}.conv1" for n in range(1, 5) for i in range(2)), "fc"]
