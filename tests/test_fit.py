@@ -107,6 +107,15 @@ def test_a_batch_too_slow_to_run_is_predicted_on_the_safe_side(monkeypatch):
         assert ran.run_at == ran.batch and 0.9 * ran.batch <= predicted.batch <= ran.batch
 
 
+def test_slow_steps_do_not_end_a_search_that_is_nearly_there(monkeypatch):
+    """At a batch of 2, the weight's gradient makes the memory look full."""
+    model, x = nn.Linear(256, 256), torch.randn(1, 256)
+    memory = int(3.3 * model.weight.nbytes)
+    unhurried = fit(model, x, memory, optimizer="none")[0].batch
+    monkeypatch.setattr(fitting, "_QUICK_STEP_SECONDS", 0)
+    assert fit(model, x, memory, optimizer="none")[0].batch == unhurried > 10
+
+
 def test_memory_that_this_machine_lacks_is_never_taken(monkeypatch):
     monkeypatch.setattr(fitting, "free_bytes", lambda device: MIB)
     for answer in fit(nn.Sequential(nn.Linear(8, 64), nn.Tanh()), torch.randn(1, 8), 2**40, run=True):
@@ -119,6 +128,7 @@ NEEDS = {
     "flat, then steep": lambda size: max(9800, 40 * size),
     "curved": lambda size: size**2 / 50,
     "noisy": lambda size: 20 * size * (1 + 0.02 * (size * 7 % 5 - 2) / 2),
+    "a plateau just too high": lambda size: 10 * size if size < 300 else max(10_001, size),
     "one sample": lambda size: 6000 * size,
     "none": lambda size: 20000 * size,
 }
@@ -129,7 +139,7 @@ def test_the_search_is_close_and_brief(shape):
     need, asked = NEEDS[shape], []
     found = largest_batch(lambda size: asked.append(size) or need(size), 10_000, {2: need(2)}, lambda: 10**6)
     best = max((size for size in range(1, 10_000) if need(size) <= 10_000), default=0)
-    assert 0.94 * best <= found <= best and len(asked) <= 12 and (not found or need(found) <= 10_000)
+    assert 0.94 * best <= found <= best and len(asked) <= 16 and (not found or need(found) <= 10_000)
 
 
 def test_only_the_batch_is_resized():

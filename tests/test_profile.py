@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from test_cli_support import EXAMPLE, NET, workspace  # noqa: F401
-from test_profile_support import Net, classify, images, step_peak
+from test_profile_support import Net, allocator_peak, classify, images, step_peak
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
@@ -46,6 +46,27 @@ def test_peaks_agree_with_an_independent_measurement(amp):
         compiled = gradckpt.compile(model, x, budget="60%")
     for method, forward in [("eager", model), ("gradckpt:60%", compiled), ("checkpoint_blocks", by_hand(model))]:
         assert found[method].peak_bytes == close_to(step_peak(forward, x, amp=amp)), method
+
+
+def test_a_peer_under_autocast_casts_its_weights_again():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256)) for _ in range(8)))
+    x = torch.randn(512, 256)
+
+    def forward(x):
+        for block in model:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    with torch.autocast("cpu"):
+        run = gradckpt.profile(model, x, budgets=[], peers="blocks", rounds=0, loss=torch.sum)["checkpoint_blocks"]
+
+    def step():
+        with torch.autocast("cpu"):
+            output = forward(x)
+        output.sum().backward()
+
+    step()
+    assert run.peak_bytes == close_to(allocator_peak(step))
 
 
 def test_checkpoint_sequential_is_torchs_own():
@@ -86,6 +107,22 @@ def test_the_loss_takes_its_memory():
     assert eager_only(model, x)["eager"].peak_bytes == close_to(step_peak(model, x))
     assert eager_only(model, x, loss=torch.sum)["eager"].peak_bytes < 0.6 * step_peak(model, x)
     assert eager_only(model, x, reserve="8MiB")["eager"].peak_bytes > 8 * 2**20
+
+
+def test_a_model_that_returns_its_loss_is_trained_on_that():
+    class Scored(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return {"loss": logits.mean(), "logits": logits}
+
+    model, x = Scored(4, 2000), torch.randn(64, 4)
+
+    def step():
+        output = model(x)
+        output["loss"].backward()
+
+    step()
+    assert eager_only(model, x)["eager"].peak_bytes == close_to(allocator_peak(step))
 
 
 def test_what_the_model_holds_between_steps_counts():
@@ -193,7 +230,9 @@ def test_torch_compile_is_compiled_once_for_each_budget(monkeypatch):
 
     # Inductor's C++ takes longer than all the other tests together.
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    validates = torch.distributions.Distribution._validate_args
     found = gradckpt.profile(Net(depth=1), images(), budgets=[], peers="compile", rounds=2)
+    assert torch.distributions.Distribution._validate_args == validates
     assert budgets == [1.0, 0.5] and torch._functorch.config.activation_memory_budget == 1.0
     assert found["torch.compile"].peak_bytes and found["torch.compile:0.5"].predicted_peak_bytes is None
 

@@ -61,7 +61,13 @@ class Recurrent(nn.Module):
         return x
 
 
+def preactivated():
+    blocks = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 4)) for _ in range(4))
+    return nn.Sequential(nn.Linear(4, 4), *blocks)
+
+
 CASES = {
+    "blocks that overwrite their input": (preactivated, (256, 4), 3),
     "a growing list": (lambda: models.DenseNet(4, (2, 2), 8, num_classes=3), (2, 3, 32, 32), 3),
     "in-place layers": (lambda: models.vgg.make_layers([4, 4, 4, "M", 4, 4], batch_norm=True), (2, 3, 16, 16), 3),
     "a tuple between layers": (Recurrent, (2, 256, 4), 2),

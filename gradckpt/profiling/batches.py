@@ -50,7 +50,7 @@ def largest_batch(
     Asking for a need means planning at that size, so it asks little: memory is nearly linear in the batch, and
     convex, since the step's peak is the highest of many lines. `known` holds at least one need to start from.
     """
-    needs = dict(known)
+    needs, misses = dict(known), 0
     while True:
         low = max((size for size, nbytes in needs.items() if nbytes <= room), default=0)
         high = min([ceiling() + 1, *(size for size, nbytes in needs.items() if nbytes > room and size > low)])
@@ -60,13 +60,14 @@ def largest_batch(
         if bound and bound < high:
             guess = _AIM * bound
         elif high in needs:
-            # Between the two, but never so near an end that a curve could hold the search up.
+            # Between the two, in steps that a curve or a plateau cannot make tiny.
             share = (room - needs.get(low, 0)) / (needs[high] - needs.get(low, 0))
-            guess = low + (high - low) * min(max(share, 0.25), 0.9)
+            guess = min(low + (high - low) * (max(share, 0.25) if misses < 2 else 0.5), high / TOLERANCE + 1)
         else:
             guess = bound or max(low * room / max(needs.get(low, 0), 1), 2 * low)
         size = min(max(int(guess), low + 1), high - 1)
         needs[size] = need(size)
+        misses = misses + 1 if needs[size] > room else 0
 
 
 def _upper_bound(needs: Mapping[int, float], low: int, room: float) -> float | None:

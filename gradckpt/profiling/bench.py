@@ -1,7 +1,7 @@
 """Runs training steps on stand-ins for the model's tensors, so that the model and the RNG stay as they were."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -121,5 +121,8 @@ class Bench(Rehearsal):
             loss.backward()
 
     def _default_loss(self, output: Any) -> Tensor:
+        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if isinstance(own, Tensor) and own.requires_grad and own.numel() == 1:
+            return own
         results = Flattened([output, *(store.read() for store in self.trace.stores)]).tensors
         return _SquaredLoss.apply(self.loss_scratch, *(tensor for tensor in results if tensor.requires_grad))

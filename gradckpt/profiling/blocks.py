@@ -81,6 +81,13 @@ class Structure:
         readers = {op for value in values for op in g.readers(value) if not op.meta.get("backward")}
         return bool(read & made) and read <= made | following and readers <= made | following
 
+    def overwrites_its_input(self, module: nn.Module) -> bool:
+        """A checkpoint cannot start with such a module, as it needs that input again."""
+        own = set(self.ops_in[module])
+        written = [g.root(g.argument(op)) for op in own if op.meta.get("was_in_place")]
+        written += [g.argument(state) for op in own for state in g.updates(op)]
+        return any(g.producer(value) not in own and not _is_state(value) for value in written)
+
     def main_sequence(self) -> nn.Sequential | None:
         """The outermost nn.Sequential that makes most of the activations."""
 
@@ -98,6 +105,11 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     if not is_plain or not isinstance(module, nn.Sequential):
         return [module]
     return [layer for child in module for layer in layers_of(child)]
+
+
+def _is_state(value: Node) -> bool:
+    owner = g.external(value)
+    return owner is not None and owner.meta["source"].kind != "input"
 
 
 def _is_plain_layer(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from gradckpt.profiling.bench import Bench
 from gradckpt.profiling.breakdown import Breakdown, break_down
 from gradckpt.profiling.methods import Method
 from gradckpt.profiling.results import FAILED, MEASURED, TOO_LARGE, Run
-from gradckpt.profiling.room import free_bytes, is_out_of_memory, release_cached
+from gradckpt.profiling.room import free_bytes, is_out_of_memory
 from gradckpt.profiling.subject import Subject
 from gradckpt.profiling.text import printable, size_or_dash
 from gradckpt.profiling.timing import Estimate, interleave
@@ -98,5 +98,3 @@ class Comparison:
                 run.status, run.note = FAILED, text.strip().split("\n")[0]
             run.peak_bytes = run.reserved_bytes = None
             log.debug(f"{printable(run.method)} raised", exc_info=True)
-        if run.status != MEASURED:
-            release_cached(self.subject.device)

@@ -95,7 +95,7 @@ def _passes(subject: Subject, options: Options) -> list[str]:
 
 
 def _listing(graph: Graph) -> list[str]:
-    """The graph as Python. A node keeps its name from pass to pass, so that two listings can be compared."""
+    """The graph as Python, with the model's own names for its tensors."""
     sources = {node: identifier(node.meta["source"].name) for node in graph.find_nodes(op="placeholder")}
     repeated = {name for name, group in itertools.groupby(sorted(sources.values())) if len(list(group)) > 1}
     numbers = itertools.count()
@@ -119,7 +119,7 @@ def _listing(graph: Graph) -> list[str]:
         else:
             statement = f"{name(node)} = {spelling.call(node.target, node.args, node.kwargs, name)}"
         spec, original = node.meta.get("val"), node.meta.get("same_as")
-        remarks = [isinstance(spec, Spec) and str(spec), node.meta["origin"].module]
-        remarks.append(original and f"another way to {name(original)}")
+        remarks = [str(spec) if isinstance(spec, Spec) else "", node.meta["origin"].module]
+        remarks += [f"another way to {name(original)}"] if original else []
         lines.append("  # ".join(filter(None, [statement, ", ".join(filter(None, remarks))])))
     return lines

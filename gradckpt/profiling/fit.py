@@ -57,10 +57,10 @@ def fit(
         return Subject(model, *batches.of_size(size), options)
 
     name = methods.name_for(options)
-    compiled = partial(methods.compiled, name=name, options=options)
+    ways: dict[str, Callable] = {"eager": methods.eager, name: partial(methods.compiled, name=name, options=options)}
     answers = []
     with pointing_at(model):
-        for label, prepare in [("eager", methods.eager), (name, compiled)]:
+        for label, prepare in ways.items():
             answers.append(_Fitter(label, subject_at, prepare, batches, footprint, memory).answer(run, rounds))
             release_cached(device)
     return Fit(type(model).__name__, device, memory, optimizer, footprint, answers)
@@ -68,10 +68,14 @@ def fit(
 
 @dataclass(frozen=True)
 class _Prediction:
-    step_bytes: float  # infinite where the size is too large even to plan here
+    step_bytes: float
     seconds: float
+    # The largest batches that this machine has room to plan and to run, judging by this one.
     ceiling_to_plan: int
     ceiling_to_run: int
+
+
+_IMPOSSIBLE = _Prediction(math.inf, 0, 0, 0)
 
 
 @dataclass
@@ -92,17 +96,17 @@ class _Fitter:
 
     def answer(self, run: bool | None, rounds: int | None) -> Answer:
         self._need(_FIRST_BATCH)
-        if math.isinf(self.predictions[_FIRST_BATCH].step_bytes):
+        if self.predictions[_FIRST_BATCH] is _IMPOSSIBLE:
             raise GradckptError("one op is too large to try on this machine", hint="use a smaller input size")
         size = self._search(_QUICK_STEP_SECONDS)
         if not size:
-            smallest = min(size for size, known in self.predictions.items() if math.isfinite(known.step_bytes))
+            smallest = min(size for size, known in self.predictions.items() if known is not _IMPOSSIBLE)
             answer = self._answer_at(smallest, self.predictions[smallest].step_bytes)
             note = f"a batch of {smallest} is predicted to need {format_bytes(answer.total_bytes)}"
             return Answer(self.name, 0, answer.total_bytes, answer.step_bytes, note=note)
         scaled, known = self._scaled_up(size), self.predictions[size]
         if scaled <= TOLERANCE * size:
-            return self._confirmed(_QUICK_STEP_SECONDS, rounds)
+            return self._confirmed(_QUICK_STEP_SECONDS if run is False else math.inf, rounds)
         device, seconds = self.batches.call.tensors[0].device, known.seconds * scaled / size
         # On the very GPU that is to train, the largest batch that can be compiled there is the answer.
         is_the_target = device.type == "cuda" and self.memory <= capacity_bytes(device)
@@ -141,9 +145,11 @@ class _Fitter:
 
     def _search(self, most_seconds: float) -> int:
         def ceiling() -> int:
-            size = max(size for size, known in self.predictions.items() if math.isfinite(known.step_bytes))
+            size = max(size for size, known in self.predictions.items() if known is not _IMPOSSIBLE)
             known = self.predictions[size]
-            in_time = max(size * most_seconds / max(known.seconds, 1e-9), _FIRST_BATCH)
+            # A batch that is less than twice as large would tell little more, and cost another search.
+            growth = most_seconds / max(known.seconds, 1e-9)
+            in_time = size * growth if growth >= 2 else size
             return int(min(self.most_samples, known.ceiling_to_plan, known.ceiling_to_run, in_time))
 
         known = {size: self._need(size) for size in self.predictions}
@@ -156,10 +162,10 @@ class _Fitter:
         return min([scaled, self.most_samples, *(other - 1 for other in too_large)])
 
     def _need(self, size: int) -> float:
-        if size > self.most_samples and size in self.predictions:
-            return math.inf
         if size not in self.predictions:
             self.predictions[size] = self._predict(size)
+        if size > self.most_samples:
+            return math.inf
         return size * self.batches.sample_bytes + self.correction * self.predictions[size].step_bytes
 
     def _predict(self, size: int) -> _Prediction:
@@ -167,13 +173,13 @@ class _Fitter:
         try:
             subject, method = self._prepared(size)
         except GradckptError as error:
-            if size >= _FIRST_BATCH:
-                error.cause += f" (at a batch of {size})"
-                raise
-            return _Prediction(math.inf, 0, 0, 0)
+            if size < _FIRST_BATCH:
+                return _IMPOSSIBLE
+            error.cause += f" (at a batch of {size})"
+            raise
         assert method.plan
         if subject.prober.gave_up:
-            return _Prediction(math.inf, 0, 0, 0)
+            return _IMPOSSIBLE
         free = free_bytes(subject.device) - self.footprint.gradients
         to_plan = size * subject.prober.allowance // max(subject.prober.largest, 1)
         to_run = size * free // (method.plan.peak + size * self.batches.sample_bytes)

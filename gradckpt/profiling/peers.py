@@ -30,7 +30,10 @@ def peer_method(subject: Subject, peer: Peer) -> Method | None:
 
 def _per_block(subject: Subject, name: str, structure: Structure) -> Method | None:
     blocks = structure.blocks()
-    around_blocks = {block: partial(_checkpointed, block.forward) for block in blocks}
+    around_blocks: dict[nn.Module, Callable] = {}
+    for block in blocks:
+        forward = partial(_on_copies, block.forward) if structure.overwrites_its_input(block) else block.forward
+        around_blocks[block] = partial(_checkpointed, forward)
     note = f"torch.utils.checkpoint around {count_of(len(blocks), 'block')}"
     if chains := structure.chains(blocks):
         # The first layer of a chain runs them all, and the others pass its result on.
@@ -51,8 +54,7 @@ def _sequential(subject: Subject, name: str, structure: Structure) -> Method | N
         return None
     groups: list[list[nn.Module]] = []
     for layer in layers_of(sequence):
-        # A checkpoint cannot start with a layer that overwrites its input.
-        if groups and getattr(layer, "inplace", False):
+        if groups and structure.overwrites_its_input(layer):
             groups[-1].append(layer)
         else:
             groups.append([layer])
@@ -77,6 +79,10 @@ def _checkpointed(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
+def _on_copies(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+
+
 def _in_turn(functions: Sequence[Callable], first: Any, /, *args: Any, **kwargs: Any) -> Any:
     value = functions[0](first, *args, **kwargs)
     for function in functions[1:]:
@@ -97,4 +103,8 @@ def _torch_compile(subject: Subject, peer: Peer) -> Method:
     # Dynamo caches by code object, and gives up on one that it has compiled eight times.
     fresh = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
     backend = torch_private.inductor_backend(1.0 if peer.memory_budget is None else peer.memory_budget)
-    return Method(peer.name, torch.compile(fresh, backend=backend, dynamic=False), compiles=True)
+    validates = torch_private.distributions_validate()
+    compiled = torch.compile(fresh, backend=backend, dynamic=False)
+    # torch.compile turns this off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(validates)
+    return Method(peer.name, compiled, compiles=True)

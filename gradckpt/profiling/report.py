@@ -22,7 +22,6 @@ def render(profile: Profile) -> str:
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     page = template.render(
         profile=profile,
-        columns=profile.columns(),
         colours=figures.colours(profile),
         kind_colours=figures.KIND_COLOURS,
         charts={name: figure.to_plotly_json() for name, figure in charts.items()},

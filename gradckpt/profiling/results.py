@@ -65,25 +65,23 @@ class Profile:
         eager = self.runs[0].peak_bytes or self.runs[0].predicted_peak_bytes
         return run.peak_bytes / eager if run.peak_bytes is not None and eager else None
 
-    def columns(self) -> dict[str, list[str]]:
-        """The comparison, by heading. A heading's second line says how its figures were had."""
-
-        def percent(share: float | None, sign: str = "") -> str:
-            return NO_FIGURE if share is None else f"{share:{sign}.0%}"
-
-        runs = self.runs
+    def comparison(self) -> tuple[list[str], list[tuple[str, ...]]]:
+        """The table's headings and rows. A heading's second line says how its figures were had."""
+        runs, memory, ratio = self.runs, "Step memory", "Time / eager's"
         columns = {
-            "\nMethod": [run.method for run in runs],
-            "Step memory\nmeasured": [size_or_dash(r.peak_bytes) if r.status == MEASURED else r.status for r in runs],
-            "\nreserved": [size_or_dash(run.reserved_bytes) for run in runs],
-            "\npredicted": [size_or_dash(run.predicted_peak_bytes) for run in runs],
-            "\nof eager's": [percent(self.memory_share(run)) for run in runs],
-            "Step time\nmeasured": [duration(run.step_seconds, run.step_seconds_spread) for run in runs],
-            "Time / eager's\nmeasured": [with_spread(run.time_ratio, run.time_ratio_spread) for run in runs],
-            " \npredicted": [with_spread(run.predicted_time_ratio, None) for run in runs],
-            "Replayed work\ncounted": [percent(run.replayed_work, "+") for run in runs],
+            ("", "Method"): [run.method for run in runs],
+            (memory, "measured"): [size_or_dash(r.peak_bytes) if r.status == MEASURED else r.status for r in runs],
+            (memory, "reserved"): [size_or_dash(run.reserved_bytes) for run in runs],
+            (memory, "predicted"): [size_or_dash(run.predicted_peak_bytes) for run in runs],
+            (memory, "of eager's"): [_percent(self.memory_share(run)) for run in runs],
+            ("Step time", "measured"): [duration(run.step_seconds, run.step_seconds_spread) for run in runs],
+            (ratio, "measured"): [with_spread(run.time_ratio, run.time_ratio_spread) for run in runs],
+            (ratio, "predicted"): [with_spread(run.predicted_time_ratio, None) for run in runs],
+            ("Replayed work", "counted"): [_percent(run.replayed_work, "+") for run in runs],
         }
-        return {heading: cells for heading, cells in columns.items() if set(cells) != {NO_FIGURE}}
+        shown = [key for key, cells in columns.items() if set(cells) != {NO_FIGURE}]
+        headings = [f"{what * (what != left)}\n{how}" for (left, _), (what, how) in zip([("", ""), *shown], shown)]
+        return headings, list(zip(*(columns[key] for key in shown)))
 
     @property
     def notes(self) -> list[str]:
@@ -111,10 +109,9 @@ class Profile:
         return [_compared(self.featured, rival) for rival in [eager, *peers[:1]] if rival.peak_bytes]
 
     def __str__(self) -> str:
-        columns = self.columns()
         blocks = [
             [self.setting, self.conditions],
-            table(list(columns), zip(*columns.values())),
+            table(*self.comparison()),
             self.notes,
             self.conclusions,
             [self.noise] if self.noise else [],
@@ -139,6 +136,10 @@ class Profile:
 
     def write_html(self, path: str | os.PathLike) -> None:
         write_file(Path(path).expanduser(), self.to_html(), is_profile_html)
+
+
+def _percent(share: float | None, sign: str = "") -> str:
+    return NO_FIGURE if share is None else f"{share:{sign}.0%}"
 
 
 def _compared(run: Run, rival: Run) -> str:

@@ -51,7 +51,10 @@ class Subject:
 
     def plan_as_it_stands(self) -> Plan:
         """What autograd would do with the model as it is now, with any checkpoints that have been put in."""
-        return self._as_autograd_runs(trace_step(self.model, self.args, self.kwargs, prober=lambda _: self.prober))
+        # In training, autocast's cache is gone by the time of a replay, which then casts the weights again.
+        with torch.autocast(self.device.type, enabled=torch.is_autocast_enabled(self.device.type), cache_enabled=False):
+            trace = trace_step(self.model, self.args, self.kwargs, prober=lambda _: self.prober)
+        return self._as_autograd_runs(trace)
 
     def _as_autograd_runs(self, trace: Trace) -> Plan:
         graph = single_assignment(trace)

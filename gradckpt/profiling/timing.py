@@ -1,5 +1,6 @@
 """Times several methods in turn, so that a change in the machine's load falls on them all."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -41,6 +42,7 @@ def interleave(steps: Mapping[str, Callable[[], float | None]], rounds: int | No
     Without a number of `rounds`, quick steps get more of them.
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
+    gc.collect()  # or the planner's garbage would be collected in the middle of a step
     for done in range(_MOST_ROUNDS if rounds is None else rounds):
         spent = sum(map(sum, samples.values()))
         if not samples or (rounds is None and done >= FEWEST_ROUNDS and spent * (1 + 1 / done) > _ENOUGH_SECONDS):
