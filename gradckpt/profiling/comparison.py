@@ -61,14 +61,12 @@ class Comparison:
         room = self.limit if self.limit is not None and is_limited else free
         available = f"the limit is {format_bytes(room)}" if is_limited else f"{format_bytes(room)} is free"
         if method.plan and method.plan.peak > room:
-            return f"not run: it is predicted to take {format_bytes(method.plan.peak)}, and {available}"
+            return f"not run, as it is predicted to take {format_bytes(method.plan.peak)}, and {available}"
         if self.subject.prober.gave_up:
-            return "not run: its prediction is incomplete"
+            return "not run, as its prediction is incomplete"
         # Only CUDA's allocator can be relied on to refuse.
         if not method.plan and self.subject.eager_plan.peak > room and (is_limited or device.type != "cuda"):
-            return (
-                f"not run: it may take as much as eager's {format_bytes(self.subject.eager_plan.peak)}, and {available}"
-            )
+            return f"not run, as it may take as much as eager's {format_bytes(self.subject.eager_plan.peak)}, and {available}"
         return ""
 
     def time(self, rounds: int | None) -> dict[str, list[float]]:

@@ -83,6 +83,8 @@ def trade_off(profile: Profile) -> go.Figure:
         370,
         xaxis={"title": f"Step memory, MiB ({how})", "rangemode": "tozero"},
         yaxis={"title": time_title, "rangemode": "tozero"},
+        # No step takes no time, so that corner is empty.
+        legend={"orientation": "v", "x": 0.02, "y": 0.02, "bgcolor": "rgba(255, 255, 255, 0.6)"},
     )
 
 
@@ -144,7 +146,10 @@ def alive_at_the_peak(breakdown: Breakdown) -> go.Figure:
     treemap = go.Treemap(
         ids=box_ids,
         parents=box_parents,
-        labels=[f"{_text(label)} <br>{format_bytes(nbytes)}" for label, nbytes in zip(labels, sizes)],
+        # A box that is open shows its label, on one line, and a closed one shows its text.
+        labels=[f"{_text(label)}  {format_bytes(nbytes)}" for label, nbytes in zip(labels, sizes)],
+        text=[f"{_text(label)}<br>{format_bytes(nbytes)}" for label, nbytes in zip(labels, sizes)],
+        textinfo="text",
         hovertext=[f"{_text(about)}<br>{format_bytes(nbytes)}" for about, nbytes in zip(abouts, sizes)],
         hoverinfo="text",
         values=sizes,
@@ -157,8 +162,7 @@ def alive_at_the_peak(breakdown: Breakdown) -> go.Figure:
         },
         textfont={"color": "#1f2733"},
     )
-    hide_tiny_labels = {"minsize": 9, "mode": "hide"}
-    return _styled(go.Figure(treemap), 340, uniformtext=hide_tiny_labels, margin={"l": 0, "r": 0, "t": 24, "b": 0})
+    return _styled(go.Figure(treemap), 340, margin={"l": 0, "r": 0, "t": 24, "b": 0})
 
 
 def _path(holding: Holding) -> tuple[str, ...]:
@@ -178,7 +182,7 @@ def segment_bars(segments: Sequence[Segment]) -> go.Figure:
         figure.update_yaxes(title=title, rangemode="tozero", row=row, col=1)
     ticks = places[:: len(segments) // _MOST_TICKS + 1]
     labels = [_text(_shortened(segments[tick].modules)) for tick in ticks]
-    figure.update_xaxes(tickvals=ticks, ticktext=labels, tickangle=-40, showgrid=False)
+    figure.update_xaxes(tickvals=ticks, ticktext=labels, tickangle=-40, ticklabeloverflow="allow", showgrid=False)
     return _styled(figure, 330, showlegend=False)
 
 

@@ -70,5 +70,5 @@ def noise_warning(samples: Mapping[str, Sequence[float]]) -> str:
         return ""
     return (
         f"The machine was too noisy to tell close times apart: steps of {', '.join(noisy)} varied by up to "
-        f"±{max(shares.values()):.0%}. Memory and work are not affected. For times, run again on an idle machine."
+        f"±{max(shares.values()):.0%}. Memory and work are not affected."
     )
