@@ -113,6 +113,7 @@ def compile_source(
                 f"the model must be an nn.Module, not a {type(model).__name__}", hint="pass an instance"
             )
         parsed = Options.parse(**options)
+        log.info(f"Tracing   {type(model).__name__}, and measuring each op that is new to this machine")
         with suggesting_parts(model, args, kwargs):
             trace = trace_step(model, args, kwargs)
         if not trace.needs_gradients:

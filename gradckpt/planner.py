@@ -51,7 +51,7 @@ class Planner:
         after_pass("single_assignment", graph)
         self.traced_ops = sum(map(g.is_op, graph.nodes))
         eager = Expander(
-            Problem(graph, [], trace.device, options.reserve, by_autograd=True, hardware=hardware)
+            Problem(graph, [], trace.device, options.reserve, by_autograd=True, hardware=hardware, padded=False)
         ).keep_all()
         self.eager_memory, self.eager_peak, self.eager_work = eager.memory, eager.peak, eager.work
         merge_recomputed_ops(graph)

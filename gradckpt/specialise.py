@@ -11,6 +11,7 @@ from gradckpt import torch_private
 from gradckpt.errors import pointing_at
 from gradckpt.log import log
 from gradckpt.measure.cache import machine_key
+from gradckpt.options import Options
 from gradckpt.parts import suggesting_parts
 from gradckpt.record import Record, fingerprint, outline
 from gradckpt.runtime import load_source
@@ -51,14 +52,13 @@ class Specialiser:
         if stored:
             planner = Planner(trace, options, cuts=stored["cuts"])
             plan = planner.reuse(stored)
-            if plan and plan.peak <= max(planner.budget or plan.peak, self.own.peak):
+            is_promised = graph == self.own.graph or _is_in_bytes(options)
+            if plan and not (is_promised and plan.peak > (planner.budget or plan.peak)):
                 if graph == self.own.graph and planner.record(plan).plan == self.own.plan:
                     return OWN_TEXT
                 log.info(f"gradckpt: specialised for {planner.setting} with the same plan, {format_bytes(plan.peak)}")
                 return load_source(planner.emit(plan))(self.model)
-        # Only a budget in bytes is a promise about every setting: a frozen model has little left to take a share of.
-        is_first = not (self.own.graph or self._programs)
-        strict = is_first or bool(options.budget and options.budget.bytes)
+        strict = _is_in_bytes(options) or not (self.own.graph or self._programs)
         compilation = compile_trace(trace, options, None, log.debug, strict)
         _remember(self._plans, outline(trace), compilation.planner.record(compilation.plan).plan)
         peak = format_bytes(compilation.plan.peak)
@@ -67,6 +67,11 @@ class Specialiser:
         del compilation
         gc.collect()
         return program
+
+
+def _is_in_bytes(options: Options) -> bool:
+    """Only such a budget is a promise about every setting: a frozen model has little left to take a share of."""
+    return bool(options.budget and options.budget.bytes)
 
 
 def _remember(recent: OrderedDict, key: Any, value: Any) -> Any:

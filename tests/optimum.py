@@ -4,13 +4,22 @@ It has the shape of Jain et al., "Checkmate": there is one round for each op of 
 its op a round may replay any forward op once. The search may also reorder, tile and pack, and so can beat it.
 """
 
+import random
 from collections import defaultdict
 
 import numpy
+import torch
+import typer
+from random_graphs import OPS, RandomModel
 from scipy import optimize, sparse
 
 from gradckpt import graph as g
+from gradckpt.options import Options
+from gradckpt.plan.recipes import outputs_of
 from gradckpt.plan.schedule import Expander
+from gradckpt.plan.search import Search
+from gradckpt.planner import Planner
+from gradckpt.trace import trace_step
 
 
 class Program:
@@ -85,3 +94,44 @@ def least_added_seconds(problem, budget, time_limit=60):
         held = {value: variable for value, variable in held.items() if last_read.get(value, 0) > index}
     result = program.solve(time_limit)
     return {0: lambda: result.fun * unit, 2: lambda: numpy.inf}.get(result.status, lambda: None)()
+
+
+def least_peak(problem):
+    """No plan is leaner than its hungriest op, computed in the leanest way on offer."""
+
+    def footprint(recipe):
+        held = {*recipe.inputs, *recipe.outputs} - {recipe.overwritten}
+        return recipe.workspace + sum(map(problem.size, held))
+
+    leanest = defaultdict(lambda: numpy.inf)
+    for recipe in problem.recipes:
+        for value in (value for op in recipe.members for value in outputs_of(op)):
+            leanest[value] = min(leanest[value], footprint(recipe))
+    return max(leanest[value] for step in Expander(problem).keep_all().steps if step.members for value in step.outputs)
+
+
+def main(graphs: int = 12, time_limit: float = 20):
+    """Judges the search on random graphs of up to 60 ops."""
+    torch.set_num_threads(1)
+    dice, ratios = random.Random(0), []
+    while len(ratios) < graphs:
+        names = dice.choices([*OPS, *["conv_norm_relu", "conv"] * 6], k=dice.randint(6, 12))
+        model = RandomModel([(name, dice.choice([1, 1, 2]), dice.randint(1, 4), dice.randrange(3)) for name in names])
+        planner = Planner(trace_step(model, (torch.randn(16, 3, 32, 32),)), Options())
+        if not 25 <= planner.traced_ops <= 60:
+            continue
+        search = Search(planner.problem)
+        leanest, full = search.leanest().peak, search.partitioner.keep_all.peak
+        budget = int(leanest + dice.uniform(0.3, 0.7) * (full - leanest))
+        optimum = least_added_seconds(planner.problem, budget, time_limit)
+        if optimum and optimum < numpy.inf:
+            ratios.append((search.within(budget).seconds - planner.eager_seconds) / optimum)
+            bound = leanest / least_peak(planner.problem)
+            print(
+                f"{planner.traced_ops} ops: added time {ratios[-1]:.3f} of the optimum's, least peak {bound:.2f} of the bound"
+            )
+    print(f"worst {max(ratios):.3f}, median {numpy.median(ratios):.3f}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

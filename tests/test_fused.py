@@ -1,5 +1,8 @@
 """Fused kernels, on a small net. Inductor compiles each in a few seconds, so the tests share their shapes."""
 
+import sys
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
@@ -49,6 +52,16 @@ def test_the_whole_step_matches_eager_in_float64(device):
     assert "@kernel(fused=True" in gradckpt.runtime.module.source_of(type(fast))
     if device == "cpu":
         assert step_memory(fast, batch()) <= 0.7 * step_memory(Small().double(), batch())
+
+
+def test_kernels_are_compiled_at_their_first_use_in_training(monkeypatch):
+    source = compile_source(Small().double(), (batch(),), kernels="fused", budget="70%").source
+    monkeypatch.setattr(sys.modules[Kernel.__module__], "_compiled", OrderedDict())
+    states = []
+    for wrap in (load_source(source), lambda model: model):
+        torch.manual_seed(0)
+        states.append(step(wrap(Small().double()), batch()))
+    torch.testing.assert_close(*states, rtol=1e-9, atol=1e-11)
 
 
 def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):

@@ -52,16 +52,14 @@ def main(budgets: Annotated[list[str], typer.Argument()], verbose: bool = False)
                 recipe.seconds += seconds - time_model.op_seconds(time_model.CUDA, op)
                 stand_in = g.nbytes(op.args[1]) * (g.root(op.args[1]) is g.root(op.args[0]) and not recipe.tiling)
                 recipe.workspace += stand_in + workspace // (recipe.tiling.count if recipe.tiling else 1)
-    print(
-        f"eager     {planner.eager_peak / 2**20:6.0f} MiB predicted; {MEASURED_EAGER_MIB} MiB, {MEASURED_EAGER_MS} ms measured"
-    )
-    for budget in map(parse_budget, budgets):
+    print(f"eager: {planner.eager_peak / 2**20:.0f} MiB predicted, {MEASURED_EAGER_MIB} MiB measured")
+    for text in budgets:
+        budget = parse_budget(text)
         limit = budget.bytes or (budget.share and int(budget.share * MEASURED_EAGER_MIB * 2**20))
         plan = Search(planner.problem).within(limit) if limit else Search(planner.problem).leanest()
         milliseconds = plan.seconds * 1e3
-        print(
-            f"{budget!s:9} {plan.peak / 2**20:6.0f} MiB {milliseconds:5.1f} ms {milliseconds / MEASURED_EAGER_MS:.2f} of eager's time"
-        )
+        share = milliseconds / MEASURED_EAGER_MS
+        print(f"{text:8} {plan.peak / 2**20:6.0f} MiB {milliseconds:5.1f} ms, {share:.2f} of eager's measured time")
         if verbose:
             print("  at the peak:", *(value.meta["name"] for value in plan.alive_at(int(plan.memory.argmax()))[:6]))
 

@@ -67,6 +67,8 @@ def passes(op: Node) -> float:
 def read_arguments(op: Node) -> list[Node]:
     if op.target is aten.convolution_backward.default and not op.args[10][1]:
         return [g.argument(op), g.argument(op, 2)]
+    if "pool" in ops.name_of(op.target) and ops.name_of(op.target).endswith("backward"):
+        return [arg for arg in op.all_input_nodes if arg is not op.args[1]]
     return op.all_input_nodes
 
 

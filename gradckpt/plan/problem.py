@@ -34,6 +34,7 @@ class Problem:
     hardware: time_model.Hardware | None = None
     # Sets a recipe's real workspace, and says whether the recipe gives the right result.
     measure: Callable[[Recipe], bool] = lambda recipe: True
+    padded: bool = True  # with the most that the allocator may add to each tensor
     recipes: list[Recipe] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -58,8 +59,9 @@ class Problem:
 
     def size(self, value: Node) -> int:
         if value not in self._sizes:
-            ours = g.nbytes(value) and not g.external(value) and g.spec(value).device == self.device
-            self._sizes[value] = allocated_bytes(g.nbytes(value), self.device) if ours else 0
+            is_ours = g.nbytes(value) and not g.external(value) and g.spec(value).device == self.device
+            size = g.nbytes(value) if is_ours else 0
+            self._sizes[value] = allocated_bytes(size, self.device) if self.padded else size
         return self._sizes[value]
 
     def segment_of(self, node: Node) -> int:

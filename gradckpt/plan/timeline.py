@@ -27,7 +27,9 @@ MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
 
 Timeline = namedtuple(
     "Timeline",
-    "recipes values lists seconds slots parts events memory lift tallest prices culprits edits touched changes counters",
+    "recipes values lists seconds "  # the problem
+    "slots parts events memory lift tallest "  # the plan
+    "prices culprits edits touched changes counters",  # the search
 )
 
 # The functions allocate nothing, so numba need not count references: that would double their time.

@@ -70,7 +70,8 @@ class CheckpointedModule(torch.nn.Module):
                 hint="write Checkpointed(build())",
             )
         model = original_of(model)
-        vars(self).update({name: table for name, table in vars(model).items() if name in torch_private.MODULE_TABLES})
+        tables = {name: vars(model)[name] for name in torch_private.MODULE_TABLES}
+        vars(self).update({name: table for name, table in tables.items() if isinstance(table, dict | set)})
         vars(self).update(_gradckpt_original=model, _gradckpt_variants=Variants(model, self.record))
         vars(self).update(_gradckpt_forward=_forward_like(model.forward))
 
@@ -106,7 +107,7 @@ class CheckpointedModule(torch.nn.Module):
             object.__setattr__(self, name, value)
         else:
             setattr(self._gradckpt_original, name, value)
-            if name in torch_private.MODULE_TABLES:
+            if name in torch_private.MODULE_TABLES and name in vars(self):
                 vars(self)[name] = value
 
     def __delattr__(self, name: str) -> None:
@@ -120,6 +121,12 @@ class CheckpointedModule(torch.nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self._gradckpt_original[key]  # type: ignore[index]
+
+    def __len__(self) -> int:
+        return len(self._gradckpt_original)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._gradckpt_original)
 
     def __repr__(self) -> str:
         return f"Checkpointed({self._gradckpt_original!r})"
