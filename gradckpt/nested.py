@@ -18,6 +18,13 @@ SCALARS = (
 _OPAQUE = (torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
+def slots_of(value: Any) -> list[str]:
+    members = (
+        (name, member) for cls in type(value).__mro__ if "__slots__" in vars(cls) for name, member in vars(cls).items()
+    )
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
     """The keyed parts of `value`, or None if it has no insides that we can see."""
     if isinstance(value, _OPAQUE):
@@ -27,7 +34,7 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
         items = value.items()
     elif isinstance(value, list | tuple | deque | set | frozenset):
         items = enumerate(value)
-    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
+    slots = slots_of(value)
     if items is None and not slots and not hasattr(value, "__dict__"):
         return None
     attributes = [(name, getattr(value, name)) for name in slots if hasattr(value, name)]
@@ -53,7 +60,8 @@ class Flattened:
     def __init__(self, value: Any) -> None:
         self.value = value
         self.tensors: list[torch.Tensor] = []
-        self._shared: dict[int, Any] = {}
+        self.shared: dict[int, Any] = {}
+        self.types: set[type] = set()
         self._seen: dict[int, int] = {}
         self.structure = self._describe(value)
 
@@ -71,13 +79,15 @@ class Flattened:
             return value.shape, value.dtype, value.tobytes()
         children = [(0, value.start), (1, value.stop), (2, value.step)] if type(value) is slice else _children(value)
         if children is None:
-            self._shared[id(value)] = value
-            return _Identity(value)
+            self.shared[id(value)] = value
+            is_method = isinstance(value, types.MethodType)  # a new object each time that it is looked up
+            return (_Identity(value.__func__), _Identity(value.__self__)) if is_method else _Identity(value)
+        self.types.add(type(value))
         return type(value), *[(key, self._describe(child)) for key, child in children]
 
     def rebuild(self, tensors: Iterable[torch.Tensor]) -> Any:
         """A copy of the value with other tensors in the same places."""
-        return copy.deepcopy(self.value, self._shared | {id(old): new for old, new in zip(self.tensors, tensors)})
+        return copy.deepcopy(self.value, self.shared | {id(old): new for old, new in zip(self.tensors, tensors)})
 
 
 def name_tensors(values: Mapping[str, Any]) -> dict[int, str]:

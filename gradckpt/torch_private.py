@@ -41,6 +41,7 @@ OVERRIDABLE_MODULE_METHODS = (
 
 without_dispatch_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
+will_run = torch._C._will_engine_execute_node
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 next_autograd_number = torch.autograd._get_sequence_nr
 is_profiling = torch.autograd._profiler_enabled

@@ -127,9 +127,7 @@ def main(graphs: int = 12, time_limit: float = 20):
         if optimum and optimum < numpy.inf:
             ratios.append((search.within(budget).seconds - planner.eager_seconds) / optimum)
             bound = leanest / least_peak(planner.problem)
-            print(
-                f"{planner.traced_ops} ops: added time {ratios[-1]:.3f} of the optimum's, least peak {bound:.2f} of the bound"
-            )
+            print(f"{planner.traced_ops} ops: {ratios[-1]:.3f} of the optimum's added time, {bound:.2f} of the bound")
     print(f"worst {max(ratios):.3f}, median {numpy.median(ratios):.3f}")
 
 

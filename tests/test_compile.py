@@ -206,6 +206,26 @@ def test_a_wrong_gradient_is_caught_even_behind_a_head_of_zeros():
         verify_file(load_source(source.replace(", 0, grad_input=", ", 0.5, grad_input=", 1)), model, (X,))
 
 
+def test_kernels_that_are_not_deterministic_are_allowed_their_own_noise():
+    @torch.library.custom_op("tests::jitter", mutates_args=())
+    def jitter(x: torch.Tensor) -> torch.Tensor:
+        return x * (1 + 3e-7 * torch.randn(x.shape, generator=dice))
+
+    dice = torch.Generator()
+    jitter.register_fake(torch.empty_like)
+    jitter.register_autograd(lambda ctx, grad: jitter(grad))
+
+    class Jittery(Net):
+        def forward(self, x):
+            return self.head(jitter(self.blocks[0][1](self.stem(x))).square().mean((2, 3)))
+
+    # The stem's bias has a gradient of zero but for rounding.
+    compilation = compile_source(Jittery(), (X,), budget="1GiB")
+    assert "own noise" in str(compilation.verdict)
+    with pytest.raises(gradckpt.GradckptError, match="differs"):
+        verify_file(load_source(compilation.source.replace("1e-05", "1e-03")), Jittery(), (X,))
+
+
 def test_a_newer_format_and_a_damaged_record_are_refused(source):
     with pytest.raises(gradckpt.GradckptError, match="upgrade gradckpt"):
         load_source(source.replace("FORMAT = 1", "FORMAT = 99"))

@@ -10,8 +10,12 @@ from training import assert_loops_match, images, step, step_memory
 
 import gradckpt
 from gradckpt.compiler import compile_source
+from gradckpt.measure.probe import Estimator
+from gradckpt.options import Options
+from gradckpt.planner import Planner
 from gradckpt.runtime import load_source
 from gradckpt.runtime.kernel import Kernel
+from gradckpt.trace import trace_step
 from gradckpt.verify import verify_file
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -62,6 +66,12 @@ def test_kernels_are_compiled_at_their_first_use_in_training(monkeypatch):
         torch.manual_seed(0)
         states.append(step(wrap(Small().double()), batch()))
     torch.testing.assert_close(*states, rtol=1e-9, atol=1e-11)
+
+
+def test_statistics_that_are_not_buffers_stay_outside_kernels():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.InstanceNorm2d(4, track_running_stats=True))
+    planner = Planner(trace_step(model, (images(),), prober=Estimator), Options(kernels="fused"))
+    assert "= batch_norm_statistics(" in planner.emit(planner.plan(2**30)).partition("@kernel")[0]
 
 
 def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):

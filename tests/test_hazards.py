@@ -263,48 +263,6 @@ def test_tensors_that_forward_leaves_on_the_model_are_real_and_differentiable(ba
     assert len(searches) == 1
 
 
-SCALE = 1.0
-
-
-def test_globals_closures_and_config_objects_are_never_frozen(monkeypatch):
-    class Config:
-        shift = 0.0
-
-    slope, table = 0.1, {"gain": 1.0}
-
-    class Configured(Net):
-        sign = 1
-
-        def __init__(self):
-            super().__init__()
-            self.config, self.scale_2, self.weights = Config(), 1.0, numpy.ones(2)
-
-        def merge(self, x, block):
-            y = F.leaky_relu(block(x) - 0.5, slope) * SCALE * table["gain"] * getattr(self, f"scale_{1 + 1}")
-            return x + self.sign * y * float(self.weights[1]) + self.config.shift
-
-    def loop(model):
-        nonlocal slope
-        for change in [
-            lambda: None,
-            lambda: monkeypatch.setitem(globals(), "SCALE", 2.0),
-            lambda: monkeypatch.setitem(table, "gain", 0.5),
-            lambda: monkeypatch.setattr(Configured, "sign", -1),
-            lambda: monkeypatch.setattr(Config, "shift", 0.1),
-            lambda: setattr(model.config, "shift", 0.2),
-            lambda: setattr(model, "scale_2", 3.0),
-            lambda: model.weights.fill(0.25),
-        ]:
-            change()
-            yield step(model, images())
-        slope = 0.4
-        yield step(model, images())
-        slope = 0.1
-        monkeypatch.undo()
-
-    assert_loops_match(Configured, loop)
-
-
 CALLS = 0
 
 

@@ -145,6 +145,14 @@ def test_resnet(layout, amp, backward):
     assert_loops_match(build, loop, lambda: (None, None), backward=backward)
 
 
+@pytest.mark.parametrize("name", ["unet", "deeplabv3"])
+def test_channels_last_segmentation_where_the_gradient_arrives_in_another_layout(name):
+    def inputs(batch):
+        return (images(batch, 32).contiguous(memory_format=torch.channels_last),), {}
+
+    assert_trains_like_eager(lambda: VISION[name]().to(memory_format=torch.channels_last), inputs, budget="1GiB")
+
+
 def test_a_3d_resnet():
     def build():
         model = video.VideoResNet(video.BasicBlock, [video.Conv3DSimple] * 4, [1, 1, 1, 1], video.BasicStem, 10)

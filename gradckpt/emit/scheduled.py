@@ -78,7 +78,10 @@ class _Writer:
 
     def _feeds_others(self, output: Node) -> bool:
         readers = (op for op in g.readers(g.root(output)) if g.is_op(op) and not g.is_alternative(op))
-        return len(self.problem.seeds) > 1 and any(not op.meta["backward"] for op in readers)
+        is_viewed = output is g.root(output) and any(
+            other is not output and g.root(other) is output for other in self.outputs
+        )
+        return len(self.problem.seeds) > 1 and (is_viewed or any(not op.meta["backward"] for op in readers))
 
     def forward(self, segment: int) -> list[str]:
         body = _Body(self, segment, segment)

@@ -73,4 +73,4 @@ _open_cache = cache(Cache)
 
 def cache_for(device: torch.device) -> Cache:
     folder = os.environ.get("GRADCKPT_CACHE_DIR") or platformdirs.user_cache_dir("gradckpt")
-    return _open_cache(Path(folder, f"{gradckpt.__version__}-{machine_key(device)}.measurements"))
+    return _open_cache(Path(folder, f"{gradckpt.__version__}-{machine_key(device)}.ops"))

@@ -83,23 +83,23 @@ class Prober:
 
         `name` must identify what `run` does. `check` is given a maker of fresh arguments, and the result.
         """
-        # Float arguments (a momentum, a dropout rate) change neither layout nor workspace.
-        shapes = map_aggregate(arguments, lambda leaf: "float" if isinstance(leaf, float) else leaf)
+        # Of a float argument (a momentum, a dropout rate), only whether it is zero can choose another kernel.
+        shapes = map_aggregate(arguments, lambda leaf: "float" if isinstance(leaf, float) and leaf else leaf)
         key = repr((name, shapes, expected)).replace(repr(self.device), "device")
         entry = self.cache.get(key)
         if entry is None:
             self._refuse_if_too_large(name, arguments, expected)
             with torch_private.without_dispatch_modes(), untouched_rng(self.device):
                 entry = self._run(run, arguments, expected, check)
-            self.cache.put(key, entry)
+            if entry[1] is not None:  # a failure may not come again
+                self.cache.put(key, entry)
         workspace, layouts, agrees = entry
         if layouts is None:
             return Measurement(workspace, None, agrees)
-        results = [
-            layout and spec and Spec(tuple(layout[0]), tuple(layout[1]), getattr(torch, layout[2]), spec.device)
-            for layout, spec in zip(layouts, expected)
-        ]
-        return Measurement(workspace, results, agrees)
+        return Measurement(workspace, [layout and self._spec(*layout) for layout in layouts], agrees)
+
+    def _spec(self, shape: list[int], stride: list[int], dtype: str, on_cpu: bool) -> Spec:
+        return Spec(tuple(shape), tuple(stride), getattr(torch, dtype), torch.device("cpu") if on_cpu else self.device)
 
     def _refuse_if_too_large(self, name: str, arguments: Any, expected: Sequence[Spec | None]) -> None:
         specs = [spec for spec in [*leaves(arguments[0]), *expected] if isinstance(spec, Spec)]
@@ -145,7 +145,9 @@ class Prober:
         tensors = [result if isinstance(result, torch.Tensor) else None for result in results]
         made = [tensor for tensor in tensors if tensor is not None and torch_private.storage_id(tensor) not in given]
         workspace = peak - sum(allocated_bytes(Spec.of(tensor).nbytes, self.device) for tensor in made)
-        layouts = [None if t is None else [t.shape, t.stride(), str(t.dtype).removeprefix("torch.")] for t in tensors]
+        layouts = [
+            None if t is None else [t.shape, t.stride(), str(t.dtype).removeprefix("torch."), t.is_cpu] for t in tensors
+        ]
         del args, kwargs
         with torch.no_grad(), torch_private.without_autocast():
             agrees = check is None or check(fresh, results)

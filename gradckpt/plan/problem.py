@@ -112,14 +112,15 @@ class Problem:
         largest = max((self.size(value) for op in all_ops for value in outputs_of(op)), default=0)
         chains = Chains(self.costs, alternatives, self.protected, self.fused, max(_SMALLEST_TILED, largest // 16))
         for op in all_ops:
-            if self.fused and op.target in FUSED_ALONE and all(map(g.spec, op.all_input_nodes)):
+            is_plain_call = all(map(g.spec, op.all_input_nodes)) and all(map(g.external, g.updates(op)))
+            if self.fused and op.target in FUSED_ALONE and is_plain_call:
                 recipe = chains.fused_recipe([op], outputs_of(op))
             else:
                 recipe = Recipe((op,), tuple(g.inputs(op)), tuple(outputs_of(op)))
                 # Of two equal ways, the original wins.
                 recipe.seconds = time_model.op_seconds(self.costs, op) * (1.001 if g.is_alternative(op) else 1)
                 recipe.workspace = op.meta.get("workspace", 0)
-                is_known = "workspace" in op.meta or op.target is primitives.filled or g.is_pinned(op)
+                is_known = "workspace" in op.meta or op.target is primitives.filled or g.is_pinned(op) or g.updates(op)
                 if not is_known and not self.measure(recipe):
                     continue
             recipe.pinned = g.is_pinned(op)

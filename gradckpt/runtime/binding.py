@@ -109,6 +109,7 @@ class Binding:
     """The *known* tensors of a call are its inputs, then those at `slots`, then `constants`."""
 
     guard: Guard
+    backward_guard: Guard
     slots: Places
     constants: list[Any]
     description: list
@@ -132,6 +133,13 @@ class Binding:
         for index in self.written_inputs:
             refuse_if_shared(inputs[index], tensors, "an input")
         return tensors + self.constants
+
+    def check_before_backward(self, gradients: Any) -> None:
+        if not self.backward_guard.holds():
+            raise GradckptError(
+                "a Python value that the model's backward reads was changed between forward and backward",
+                hint='set it before the forward call, or compile with backward="autograd"',
+            )
 
     def finish(self, known: list[Any], outputs: Sequence[torch.Tensor]) -> Any:
         """Makes the forward's assignments, and returns its result."""

@@ -107,9 +107,9 @@ class _Segment(torch.autograd.Function):
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, frame: Frame, constant: Sequence[int], inner: Sequence[int], token: Tensor) -> tuple:
+    def forward(ctx: Any, frame: Frame, constant: Sequence[int], token: Tensor) -> tuple:
         outputs = frame.end_forward()
-        ctx.frame, ctx.device, ctx.inner = frame, token.device, [weakref.ref(outputs[index]) for index in inner]
+        ctx.frame, ctx.device = frame, token.device
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[index] for index in constant))
         ctx.save_for_backward(token, *frame.shared(outputs))
@@ -122,16 +122,32 @@ class _Outputs(torch.autograd.Function):
                 "create_graph=True needs autograd's own backward, and this module has a scheduled one",
                 hint='compile with backward="autograd" (--backward autograd)',
             )
-        if any(output is not None and torch_private.has_gradient_hooks(output) for output in (r() for r in ctx.inner)):
-            raise GradckptError(
-                "an output has a gradient hook or retain_grad, but other outputs are computed from it inside the "
-                "compiled module, where that hook cannot see their gradients",
-                hint='compile with backward="autograd" (--backward autograd)',
-            )
         # Raises autograd's own errors for a second backward, and for an output that was changed in place.
         _ = ctx.saved_tensors
         ctx.frame.begin_backward(gradients)
-        return None, None, None, torch.empty(0, device=ctx.device)
+        return None, None, torch.empty(0, device=ctx.device)
+
+
+class _AfterInner(torch.autograd.Function):
+    """Tells autograd that some outputs come from an inner one, so that asking for its gradient can be refused."""
+
+    @staticmethod
+    def forward(ctx: Any, inner: Sequence[Tensor], count: int, *outputs: Tensor) -> tuple:
+        ctx.inner, ctx.node = list(map(weakref.ref, inner)), inner[0].grad_fn
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
+        inner = [reference() for reference in ctx.inner]
+        is_hooked = any(output is not None and torch_private.has_gradient_hooks(output) for output in inner)
+        if is_hooked or not torch_private.will_run(ctx.node.next_functions[0][0]):
+            raise GradckptError(
+                "a gradient hook or autograd.grad asks for the gradient of an output that other outputs are computed "
+                "from, inside the compiled module",
+                hint='compile with backward="autograd" (--backward autograd)',
+            )
+        return None, None, *gradients, *[None] * len(inner)
 
 
 class Step:
@@ -146,6 +162,13 @@ class Step:
         trained = [self._frame.input_vars[index] for index in trains]
         self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
 
-    def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = ()) -> tuple[Tensor, ...]:
+    def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = ()) -> list[Tensor]:
         """Those at `constant` need no gradient, and those at `inner` are also used to compute others."""
-        return _Outputs.apply(self._frame, constant, inner, self._token)
+        outputs = list(_Outputs.apply(self._frame, constant, self._token))
+        outer = [index for index in range(len(outputs)) if index not in inner and index not in constant]
+        if inner and outer:
+            sources = [outputs[index] for index in inner]
+            linked = _AfterInner.apply(sources, len(outer), *(outputs[index] for index in outer), *sources)
+            for index, output in zip(outer, linked):
+                outputs[index] = output
+        return outputs

@@ -122,6 +122,12 @@ class CheckpointedModule(torch.nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self._gradckpt_original[key]  # type: ignore[index]
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._gradckpt_original[key] = value  # type: ignore[index]
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise GradckptError("nn.DataParallel cannot copy a compiled module", hint="use DistributedDataParallel")
+
     def __len__(self) -> int:
         return len(self._gradckpt_original)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_DEREF", "LOAD_GLOBAL", "IMPORT_FROM")
 _STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "DELETE_ATTR")
 
 
@@ -14,6 +14,7 @@ _STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "DELETE_ATTR")
 class Names:
     read: dict[str, int] = field(default_factory=dict)  # each with its first line
     written: dict[str, int] = field(default_factory=dict)
+    imports: set[str] = field(default_factory=set)
     globals: set[str] = field(default_factory=set)
 
 
@@ -30,6 +31,8 @@ def names_in(code: CodeType) -> Names:
             instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
         ):
             names.read.setdefault(instruction.argval, line)  # any string may be an argument of getattr
+        if instruction.opname == "IMPORT_NAME":
+            names.imports.add(instruction.argval)
         if instruction.opname.endswith("_GLOBAL"):
             names.globals.add(instruction.argval)
     return names

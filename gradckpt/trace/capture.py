@@ -21,11 +21,12 @@ from gradckpt.runtime.binding import Binding, autocast_state, describe_tensors, 
 from gradckpt.runtime.module import running_originals
 from gradckpt.runtime.sync_batch_norm import Traceable
 from gradckpt.spec import Spec
-from gradckpt.trace.effects import Dice, Store, build_guard, find_stores
+from gradckpt.trace.effects import Dice, Store, build_backward_guard, build_guard, find_stores
 from gradckpt.trace.functions import FunctionCall
+from gradckpt.trace.holders import is_plain
 from gradckpt.trace.observer import Observer
 from gradckpt.trace.recorder import Recorder, Source
-from gradckpt.trace.state import Watcher, is_plain
+from gradckpt.trace.state import Watcher
 
 
 @dataclass
@@ -97,6 +98,7 @@ class _Tracer:
         self.model, self.call = model, Flattened((tuple(args), kwargs))
         self.device = _device_of([*self.call.tensors, *model.parameters(), *model.buffers()])
         self.prober = prober(self.device)
+        _refuse_opaque_modules(model, self.device)
 
     def run(self) -> Trace:
         paths = {id(module): path for path, module in self.model.named_modules()}
@@ -112,6 +114,7 @@ class _Tracer:
             try:
                 for table in torch_private.GLOBAL_HOOK_TABLES:
                     self.watcher.follow(tuple(table.values()), "hooks")
+                self.watcher.follow((*self.call.shared.values(), *self.call.types), "arguments")
                 self.observer = Observer(self.recorder, self.watcher, self.survey)
                 self._record(fakes)
                 dice.refuse_if_thrown(self.recorder.graph)
@@ -124,6 +127,7 @@ class _Tracer:
                     hint="check that the model runs on these inputs; if it does, that line needs real data",
                 ) from error
             finally:
+                self.watcher.settle_caches()
                 self.watcher.restore()
                 dice.restore()
                 torch.clear_autocast_cache()
@@ -172,6 +176,12 @@ class _Tracer:
         self.tensor_stores: list[tuple[Store, Any]] = []
         for node, real in list(recorder.values.items()):
             fake = recorder.fakes[id(real)]
+            if fake.requires_grad != real.requires_grad and real.is_leaf and fake.is_leaf:
+                raise GradckptError(
+                    f"the model changes requires_grad of `{node.meta['source'].name}` during forward",
+                    origin=self.watcher.read_at.get("requires_grad_") or self.watcher.written_at.get("requires_grad"),
+                    hint="set it in the training loop, before the call",
+                )
             if recorder.node_of(fake).meta["storage"] != node.meta["storage"]:
                 node.meta["rebound"] = True
                 with recorder:
@@ -208,6 +218,7 @@ class _Tracer:
         lengths = [len(holder.content) for holder in self.watcher.resized_lists()]
         with ExitStack() as stack:
             for node, leaf in leaves.items():
+                leaf.grad = None
                 # A hook left in place would tie the whole trace into a cycle that Python cannot collect.
                 stack.enter_context(leaf.register_hook(partial(self._note_gradient, node)))
             # On one thread, so that the observer sees backward too.
@@ -264,12 +275,11 @@ class _Tracer:
 
     def _bind(self, values: dict[Node, Any], changed: dict[int, Node]) -> Binding:
         recorder = self.recorder
-        used = set(map(id, values.values()))
-        guard, slots = build_guard(self.watcher, self.overwritten, lambda tensor: id(tensor) in used)
-        gathered = self.call.tensors + slots.read()
         real_of = {id(recorder.fakes[id(real)]): real for real in recorder.values.values()}
         made = {id(fake): index for index, fake in enumerate(self.output_fakes)}
         returned = [real_of.get(id(tensor), tensor) for tensor in self.results.tensors]
+        guard, slots = build_guard(self.watcher, self.overwritten, set(map(id, [*values.values(), *returned])))
+        gathered = self.call.tensors + slots.read()
         places = {id(tensor): index for index, tensor in enumerate(gathered)}
         needed = [*values.values(), *returned, *(real for _, real in self.tensor_stores)]
         constants = list({id(t): t for t in needed if id(t) not in places and id(t) not in made}.values())
@@ -287,6 +297,7 @@ class _Tracer:
         first_output = len(gathered) + len(constants)
         return Binding(
             guard=guard,
+            backward_guard=build_backward_guard(self.watcher, self.overwritten),
             slots=slots,
             constants=constants,
             description=describe_tensors(gathered),
@@ -339,6 +350,17 @@ def _work_on_a_copy(placeholder: Node) -> None:
     placeholder.replace_all_uses_with(copy, lambda user: user is not copy)
     placeholder.meta["rebound"] = True
     placeholder.meta["storage"] = -1 - placeholder.meta["storage"]
+
+
+def _refuse_opaque_modules(model: torch.nn.Module, device: torch.device) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            cause, hint = "is TorchScript, whose state cannot be watched", "use the module that it was scripted from"
+        elif isinstance(module, torch.nn.RNNBase) and device.type == "cuda" and torch.backends.cudnn.enabled:
+            cause, hint = "is a cuDNN RNN, which cannot be traced", "compile the layers around it"
+        else:
+            continue
+        raise GradckptError(f"`{path or type(model).__name__}` {cause}", hint=hint)
 
 
 def _named_arguments(model: torch.nn.Module, args: tuple, kwargs: dict) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +15,9 @@ from gradckpt import torch_private
 from gradckpt.errors import GradckptError, Origin
 from gradckpt.nested import Flattened
 from gradckpt.runtime.binding import Guard, Places
+from gradckpt.trace.holders import MISSING, Attributes, Cell, Holder, read, state_of, write
 from gradckpt.trace.recorder import draw
-from gradckpt.trace.state import MISSING, Cell, Holder, Watcher, read, state_of, write
+from gradckpt.trace.state import Watcher
 
 _KEEP_IN_A_BUFFER = "keep that value in a buffer and use tensor ops on it, or update it in the training loop"
 
@@ -111,7 +113,8 @@ def find_stores(watcher: Watcher) -> list[Store]:
         if not stored.tensors and was_read and cell.before is not None and cell.before is not MISSING:
             if stored.structure == Flattened(cell.during).structure:
                 continue
-            if not Flattened(cell.during).tensors:
+            # A flag has only two values, so it cannot call for a new trace for ever.
+            if not Flattened(cell.during).tensors and not isinstance(now, bool):
                 raise _counter_refusal(watcher, cell.path)
         if isinstance(now, torch.nn.Module) or (isinstance(now, torch.nn.Parameter) and not _is_known(watcher, now)):
             raise GradckptError(
@@ -157,16 +160,23 @@ def _has_state(value: Any, state: Any) -> bool:
     return state_of(value) == state
 
 
-def build_guard(
-    watcher: Watcher, overwritten: list[Cell], is_used: Callable[[torch.Tensor], bool]
-) -> tuple[Guard, Places]:
-    """The guard, and the places of the tensors to gather for each call. The watcher must have been restored."""
+def build_guard(watcher: Watcher, overwritten: list[Cell], used: set[int]) -> tuple[Guard, Places]:
+    """The guard, and the places of the tensors to gather for each call.
+
+    `used` has the ids of the tensors that an op reads or a result holds. The watcher must have been restored.
+    """
     guard, slots = Guard(), Places()
     # What forward replaces without using the tensors in it is a new object on each call, and may be.
-    replaced = {cell for cell in overwritten if not any(map(is_used, Flattened(cell.before).tensors))}
-    for found in _was_read(watcher, replaced):
+    replaced = {cell for cell in overwritten if used.isdisjoint(map(id, Flattened(cell.before).tensors))}
+    cells = [cell for holder in watcher.holders.values() for cell in holder.cells.values()]
+    # Writing the value that is already there looks like no write, and a full deque's old items move unread.
+    rewritten = {cell for cell in cells if cell.name in watcher.written_at} - set(overwritten)
+    unread = (
+        cell for cell in cells if cell in rewritten or (id(cell.before) in used and cell.during is not cell.before)
+    )
+    for found in dict.fromkeys([*_was_read(watcher, replaced), *unread]):
         if isinstance(found, Holder):
-            if found.kind not in ("namespace", "closure"):
+            if found.kind != "namespace" or isinstance(found.content, Attributes):
                 guard.containers.append(found.content)
                 guard.lengths.append(len(found.content))
             if found.kind == "items" and isinstance(found.content, dict) and len(found.content) > 1:
@@ -178,11 +188,22 @@ def build_guard(
         elif found.before is not MISSING:
             guard.places.add(found.holder, found.key)
             guard.values.append(found.before)
-    readable = (set, numpy.ndarray)
+    readable = (set, numpy.ndarray, ContextVar)
     guard.checks += [
         partial(_has_state, value, state) for value, state, _ in watcher.others if isinstance(value, readable)
     ]
     return guard, slots
+
+
+def build_backward_guard(watcher: Watcher, overwritten: list[Cell]) -> Guard:
+    """The numbers that the model's own backward code read, which may yet change between forward and backward."""
+    guard = Guard()
+    for found in _was_read(watcher, set(overwritten)):
+        is_number = isinstance(found, Cell) and isinstance(found.before, int | float) and found not in overwritten
+        if is_number and isinstance(found, Cell) and found.name in watcher.read_in_backward - {"training"}:
+            guard.places.add(found.holder, found.key)
+            guard.values.append(found.before)
+    return guard
 
 
 def _has_keys(container: dict, keys: list) -> bool:

@@ -16,6 +16,7 @@ import torch
 from gradckpt import torch_private
 from gradckpt.errors import GradckptError, Origin, is_user_file
 from gradckpt.nested import Flattened
+from gradckpt.trace.bytecode import names_in
 from gradckpt.trace.effects import dice_refusal
 from gradckpt.trace.functions import FunctionCall
 from gradckpt.trace.recorder import Recorder
@@ -26,6 +27,7 @@ _WATCHED_PACKAGES = (
     "torch.nn.",
     "torch.distributions.",
     "torch.ao.",
+    "torch.optim.",
     "torch.fx.graph_module",
     "gradckpt.runtime.module",
 )
@@ -62,7 +64,9 @@ class Observer:
         code = frame.f_code
         if event == "call":
             if is_user_file(code.co_filename) or frame.f_globals.get("__name__", "").startswith(_WATCHED_PACKAGES):
-                self.watcher.enter(frame)
+                self.watcher.enter(frame, self.recorder.in_backward)
+                if "grad" in names_in(code).read and not self.recorder.in_backward:
+                    self.recorder.expose_gradients()
             if self.survey is not None and code is torch_private.MODULE_CALL_CODE:
                 call = Flattened((frame.f_locals["args"], frame.f_locals["kwargs"]))
                 self.survey.setdefault(frame.f_locals["self"], Flattened(call.rebuild(call.tensors)))

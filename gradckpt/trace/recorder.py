@@ -32,8 +32,8 @@ from gradckpt.spec import Spec
 from gradckpt.torch_private import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, storage_id
 
 MAX_OPS = 100_000
-# Made-up data in the place of their arguments could crash the process.
-_READ_OPAQUE_STATE = (aten._cudnn_rnn.default, aten._cudnn_rnn_backward.default)
+# On made-up data these fail an assertion, which on CUDA cannot be caught.
+_NEED_REAL_DATA = (aten.masked_scatter.default, aten.masked_scatter_.default, aten.repeat_interleave.Tensor)
 _UNRECORDED = ("prim", "profiler")
 
 
@@ -106,6 +106,12 @@ class Recorder(TorchDispatchMode):
             self.fakes[id(real)], self.values[node] = fake, real
         return self.fakes[id(real)]
 
+    def expose_gradients(self) -> None:
+        """For code that reads `.grad`: gives each parameter one that no op may use, and not a misleading None."""
+        for fake in self.fakes.values():
+            if isinstance(fake, torch.nn.Parameter) and fake.requires_grad and fake.grad is None:
+                fake.grad = self.new_fake(Spec.of(fake))
+
     def node_of(self, tensor: torch.Tensor) -> Node:
         if not isinstance(tensor, FakeTensor):
             if tensor.requires_grad:
@@ -121,8 +127,8 @@ class Recorder(TorchDispatchMode):
         # Autograd unpacks saved tensors as new objects, and `.data = ...` points an old one elsewhere.
         if address not in self._by_address:
             raise self._refusal(
-                "the model uses a tensor made in a way that cannot be traced",
-                "make it with ordinary torch functions inside forward, or register it as a buffer",
+                "the model uses a tensor that cannot be traced, such as a parameter's .grad",
+                "pass it as an argument, or copy it to a buffer in the training loop",
             )
         return self._by_address[address]
 
@@ -153,6 +159,8 @@ class Recorder(TorchDispatchMode):
         if op is aten.lift_fresh.default:
             return self._record_literal(args[0])
         node_args, node_kwargs = _map_tensors((args, kwargs), self.node_of)
+        if op is aten.as_strided.default and len(args) > 3 and not self.in_backward and self._is_input(node_args[0]):
+            raise self._refusal("the model addresses an input by its storage offset", "use slicing or unfold")
         if op is aten._local_scalar_dense.default:
             return self._read_scalar(node_args[0])
         args, kwargs = _map_tensors((args, kwargs), lambda tensor: self.fakes.get(id(tensor), tensor))
@@ -174,6 +182,10 @@ class Recorder(TorchDispatchMode):
             node.meta["draw"] = draw()
         return result
 
+    def _is_input(self, node: Node) -> bool:
+        inputs = (each for each in self.values if each.meta["source"].kind == "input")
+        return any(each.meta["storage"] == node.meta["storage"] for each in inputs)
+
     def add_call(self, target: Callable, args: tuple, kwargs: dict | None = None) -> Node:
         node = self.graph.call_function(target, args, kwargs)
         number = torch_private.running_autograd_number() if self.in_backward else torch_private.next_autograd_number()
@@ -188,7 +200,8 @@ class Recorder(TorchDispatchMode):
         for index, fake in enumerate(fakes):
             if fake is not None and any(fake is earlier for earlier in fakes[:index]):
                 fakes[index] = self.new_fake(Spec.of(fake))  # a shape function's shortcut
-        if not any(expected) or node.target in _READ_OPAQUE_STATE:
+        if not any(expected) or node.target in _NEED_REAL_DATA:
+            node.meta["workspace"] = 0
             return result
         try:
             measured = self.prober.measure(str(node.target), node.target, specs, expected)
@@ -218,6 +231,11 @@ class Recorder(TorchDispatchMode):
             return self._literals[node].item()
         if self.guesses:
             return False
+        if _called_from("torch.nn.modules.transformer"):
+            raise self._refusal(
+                "the transformer inspects its mask's values to see whether it is causal",
+                "pass is_causal=True or False (tgt_is_causal for a decoder) along with the mask",
+            )
         raise self._data_dependence("a tensor's value")
 
     def _refuse_unsupported(self, op: OpOverload, args: tuple, kwargs: dict) -> None:

@@ -4,14 +4,15 @@ Starting from the model, the watcher follows an attribute, a global or a closure
 it starts to run. It puts a fake in the place of each tensor that it finds, and puts everything back afterwards.
 """
 
-import argparse
+import contextvars
 import functools
+import gc
 import random
 import sys
 import types
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -19,79 +20,25 @@ import torch
 
 from gradckpt import torch_private
 from gradckpt.errors import Origin, is_user_file
-from gradckpt.nested import SCALARS
+from gradckpt.nested import SCALARS, Flattened, slots_of
 from gradckpt.trace.bytecode import names_in
+from gradckpt.trace.holders import (
+    MISSING,
+    Attributes,
+    Cell,
+    Holder,
+    contents,
+    has_attributes_to_watch,
+    is_plain,
+    is_users_class,
+    read,
+    state_of,
+    write,
+)
 from gradckpt.trace.recorder import Source
 
-MISSING: Any = object()
-_DYNAMIC_LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__"}
-_GENERATOR_STATES: dict[type, Callable[[Any], Any]] = {
-    random.Random: random.Random.getstate,
-    numpy.random.RandomState: numpy.random.RandomState.get_state,
-    numpy.random.Generator: lambda generator: generator.bit_generator.state,
-}
-
-
-class Attributes:
-    """The attributes of a class or of a closure's cell, as a mapping."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    def __getitem__(self, key: str) -> Any:
-        return vars(self.owner)[key] if isinstance(self.owner, type) else getattr(self.owner, key)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self.owner, key, value)
-
-    def __delitem__(self, key: str) -> None:
-        delattr(self.owner, key)
-
-
-def read(holder: Any, key: Any) -> Any:
-    try:
-        return dict.get(holder, key, MISSING) if isinstance(holder, dict) else holder[key]
-    except (LookupError, ValueError):
-        return MISSING
-
-
-def write(holder: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        del holder[key]
-    else:
-        holder[key] = value
-
-
-@dataclass(eq=False)
-class Cell:
-    """One place that holds a value."""
-
-    holder: Any
-    key: Any
-    path: str
-    name: str | None  # what code calls it; None for an item of a container
-    before: Any
-    during: Any  # `before`, or its fake
-    inside: list["Holder"] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Holder:
-    """A container, or the attributes of something."""
-
-    content: Any
-    path: str
-    before: dict
-    kind: str  # items, closure, module, object, namespace, or the kind of tensor in one of a module's tables
-    cells: dict[Any, Cell] = field(default_factory=dict)
-
-    @property
-    def by_name(self) -> bool:
-        return self.kind in ("module", "object", "namespace")
-
-
-def contents(container: Any) -> dict:
-    return dict(container) if isinstance(container, dict) else dict(enumerate(container))
+_DYNAMIC_LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "asdict", "astuple", "attrgetter"}
+_LRU_CACHE = type(functools.cache(int))
 
 
 class Watcher:
@@ -103,21 +50,27 @@ class Watcher:
         self.holders: dict[int, Holder] = {}
         self.others: list[tuple[Any, Any, str]] = []  # arrays, sets and generators, each with a copy of its state
         self.iterators: list[str] = []
+        self.read_in_backward: set[str] = set()
+        self._caches: list[tuple[Any, Any, str]] = []
+        self._dynamic_names: set[str] = set()
         self._waiting: defaultdict[str, list[Holder]] = defaultdict(list)
         self._codes: set[types.CodeType] = set()
         self._followed: dict[int, tuple[Any, list[Holder]]] = {}
         self._unopened: deque[tuple[Holder, Any]] = deque()
-        self.roots = self._follow(model, "")
+        self.roots = list(self._follow(model, ""))
         self._open_all()
 
     def follow(self, value: Any, path: str) -> None:
         self.roots += self._follow(value, path)
         self._open_all()
 
-    def enter(self, frame: types.FrameType) -> None:
+    def enter(self, frame: types.FrameType, in_backward: bool) -> None:
         """Called before each Python function of the step runs."""
         code = frame.f_code
         names, is_users = names_in(code), is_user_file(code.co_filename)
+        is_dynamic = is_users and bool(names.read.keys() & _DYNAMIC_LOOKUPS)
+        if is_users and in_backward:
+            self.read_in_backward.update(names.read)
         if code not in self._codes:
             self._codes.add(code)
             self.read_names.update(names.read)
@@ -131,10 +84,22 @@ class Watcher:
                 namespace = self._holder(frame.f_globals, "", "namespace", wait=False)
                 self.roots.append(namespace)
                 self._unopened += [(namespace, name) for name in sorted(names.globals) if name in namespace.before]
-        if is_users and names.read.keys() & _DYNAMIC_LOOKUPS:
-            for local in list(frame.f_locals.values()):
-                self._open_every_attribute(local)
+            for name in names.imports if is_users else ():
+                for module in (name, f"{frame.f_globals.get('__package__')}.{name}".rstrip(".")):
+                    self.roots += self._follow(sys.modules.get(module), module)
+            if is_dynamic:
+                self._note_dynamic(names.read.keys() - self._dynamic_names)
+        for local in list(frame.f_locals.values()) if is_dynamic else ():
+            self._open_every_attribute(local)
         self._open_all()
+
+    def _note_dynamic(self, names: set[str]) -> None:
+        """Code that calls getattr may read anything of the objects that it names."""
+        self._dynamic_names |= names
+        for holder in list(self.holders.values()):
+            for cell in holder.cells.values():
+                if cell.name in names and not isinstance(cell.before, torch.nn.Module):
+                    self._open_every_attribute(cell.before)
 
     def _open_every_attribute(self, owner: Any) -> None:
         for holder in self._followed.get(id(owner), (None, []))[1][:1]:
@@ -147,11 +112,7 @@ class Watcher:
         owner = content.owner if isinstance(content, Attributes) else content
         holder = self.holders.get(id(owner))
         if holder is None:
-            if isinstance(owner, types.CellType):
-                before = {"cell_contents": read(content, "cell_contents")}
-            else:
-                before = dict(vars(owner)) if isinstance(owner, type) else contents(content)
-            holder = self.holders[id(owner)] = Holder(content, path, before, kind)
+            holder = self.holders[id(owner)] = Holder(content, path, contents(content), kind)
         for key in holder.before if wait else ():
             if not holder.by_name or key in self.read_names or key in self.written_at:
                 self._unopened.append((holder, key))
@@ -174,15 +135,22 @@ class Watcher:
         cell = holder.cells[key] = Cell(holder.content, key, path, name, value, value)
         if isinstance(value, torch.Tensor):
             kind = holder.kind if holder.kind in torch_private.TENSOR_TABLES.values() else "attribute"
-            if kind != "attribute" or is_plain(value):
+            # A hook may have put something else there already, by a name that no code had mentioned.
+            if (kind != "attribute" or is_plain(value)) and read(cell.holder, key) is value:
                 cell.during = self.stand_in(value, Source(kind, path))
                 write(cell.holder, key, cell.during)
+            if isinstance(value, torch.nn.Parameter):
+                cell.inside = [self._holder(vars(value), path, "object")]
         elif is_table and isinstance(value, dict):
             cell.inside = [self._holder(value, path, torch_private.TENSOR_TABLES.get(key, "items"))]
         else:
             cell.inside = self._follow(value, path)
+            if name in self._dynamic_names and not isinstance(value, torch.nn.Module):
+                self._open_every_attribute(value)
 
     def _follow(self, value: Any, path: str) -> list[Holder]:
+        if type(value) in weakref.ProxyTypes:
+            value = getattr(value.__repr__, "__self__", None)
         if isinstance(value, SCALARS):
             return []
         if id(value) not in self._followed:
@@ -195,6 +163,13 @@ class Watcher:
         match value:
             case dict() | list() | deque():
                 yield self._holder(value, path, "items")
+                if getattr(value, "__dict__", value) is not value and is_users_class(type(value)):
+                    yield from self._holders_of_object(value, path)
+            case weakref.ref():
+                yield from self._follow(value(), path)
+            case _ if isinstance(value, _LRU_CACHE):
+                self._caches.append((value, value.cache_info(), path))
+                yield from self._follow((value.__wrapped__, *_cached_results(value)), path)
             case tuple():
                 for index, item in enumerate(value):
                     yield from self._follow(item, f"{path}.{index}")
@@ -212,15 +187,33 @@ class Watcher:
                 if is_user_file(getattr(value, "__dict__", {}).get("__file__") or "<frozen>"):
                     yield self._holder(vars(value), value.__name__, "namespace")
             case type():
-                for cls in filter(_is_users, value.__mro__):
+                for cls in filter(is_users_class, value.__mro__):
                     yield self._holder(Attributes(cls), cls.__name__, "namespace")
             case set() | numpy.ndarray() | random.Random() | numpy.random.RandomState() | numpy.random.Generator():
                 self.others.append((value, state_of(value), path))
+            case contextvars.ContextVar():
+                self.others.append((value, state_of(value), path))
             case Iterator():
                 self.iterators.append(path)
-            case _ if _has_attributes_to_watch(value):
-                yield self._holder(vars(value), path, "module" if isinstance(value, torch.nn.Module) else "object")
-                yield from self._follow(type(value), path)
+            case _ if has_attributes_to_watch(value):
+                yield from self._holders_of_object(value, path)
+
+    def _holders_of_object(self, value: Any, path: str) -> Iterator[Holder]:
+        if isinstance(getattr(value, "__dict__", None), dict):
+            yield self._holder(vars(value), path, "module" if isinstance(value, torch.nn.Module) else "object")
+        if slots_of(value):
+            yield self._holder(Attributes(value), path, "object")
+        yield from self._follow(type(value), path)
+
+    def settle_caches(self) -> None:
+        """Empties each functools cache that the trace left a fake tensor in, and follows what others have gained."""
+        for cache, before, path in self._caches:
+            if cache.cache_info().misses != before.misses:
+                results = _cached_results(cache)
+                if any(isinstance(tensor, torch_private.FakeTensor) for tensor in Flattened(results).tensors):
+                    cache.cache_clear()
+                else:
+                    self.follow(results, path)
 
     def _holders_of_function(self, function: types.FunctionType, path: str) -> Iterator[Holder]:
         if not is_user_file(function.__code__.co_filename):
@@ -260,32 +253,7 @@ class Watcher:
                 write(cell.holder, cell.key, cell.before)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether ops on `tensor` are ordinary dense ops, as opposed to sparse, sharded, quantised or overridden ones."""
-    cls = type(tensor)
-    overrides = cls is not torch.Tensor and cls.__torch_function__ is not torch.nn.Parameter.__torch_function__
-    dispatches = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not (overrides or dispatches or tensor.is_quantized or tensor.is_nested) and tensor.layout == torch.strided
-
-
-def state_of(value: Any) -> Any:
-    if isinstance(value, set):
-        return frozenset(value)
-    if isinstance(value, numpy.ndarray):
-        return value.tobytes()
-    return next(repr(state(value)) for kind, state in _GENERATOR_STATES.items() if isinstance(value, kind))
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(cls: type) -> bool:
-    if cls.__module__ not in sys.modules or cls.__module__ == "__main__":
-        return True
-    return is_user_file(getattr(sys.modules[cls.__module__], "__file__", None) or "<frozen>")
-
-
-def _has_attributes_to_watch(value: Any) -> bool:
-    cls: Any = type(value)
-    if isinstance(value, torch.Tensor) or not isinstance(getattr(value, "__dict__", None), dict):
-        return False
-    plain = isinstance(value, torch.nn.Module | types.SimpleNamespace | argparse.Namespace)
-    return plain or _is_users(cls) or cls.__module__.startswith(("torch.nn.", "torch.distributions.", "collections"))
+def _cached_results(cache: Any) -> tuple:
+    """A functools cache has no way to list its entries, but the garbage collector sees them."""
+    parts = (part for part in gc.get_referents(cache) if part is not vars(cache) and not callable(part))
+    return tuple(item for part in parts for item in (part.values() if isinstance(part, dict) else [part]))

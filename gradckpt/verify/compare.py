@@ -1,7 +1,9 @@
 """Runs a program and the original on the same step, and names the first tensor that differs."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from gradckpt.verify.rehearsal import Outcome, Rehearsal
 # The original may keep this share of what it saves at a time, so it runs forward about five more times.
 _WINDOW_SHARE = 8
 _SMALLEST_WINDOW = 2**22
+_NOISE_MARGIN, _MOST_NOISE = 8, 0.01
 _HINT = "compile the model again; if this text is fresh from the compiler, compile the model's blocks one by one"
 
 
@@ -40,32 +43,40 @@ def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> 
         rehearsal = Rehearsal(trace)
         checker = KernelChecker()
 
-        def original() -> Outcome:
-            with SplitBatchNorms() if fused else contextlib.nullcontext():
+        def original(mode: Callable[[], Any]) -> Outcome:
+            with mode():
                 return rehearsal.run_original(max(eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW))
 
         with _blaming("the model", "check that the model runs on these inputs"):
-            expected = original()
+            expected = original(SplitBatchNorms if fused else contextlib.nullcontext)
         with _blaming("the generated code", _HINT):
             peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
             with intercepting_fused_kernels(checker):
                 got, unfused_peak = rehearsal.run_program(program, measure=not fused)
-        differing = _differing(got, expected)
         noise = 0.0
-        if differing:
-            again = original()
-            noise = max(
-                (_distance(again.get(name), expected.get(name)) for name in _differing(again, expected)), default=0.0
-            )
-        for name in differing:
-            distance = _distance(got.get(name), expected.get(name))
-            if not noise or not distance <= min(8 * noise, 0.1):
-                raise GradckptError(
-                    f"{name} differs from the original's",
-                    detail=_describe(got.get(name), expected.get(name)),
-                    hint=_HINT,
-                )
+        if _differing(got, expected):
+            # A dispatch mode makes torch take the formulas that it takes when traced.
+            noise = _judge(got, expected, again=original(SplitBatchNorms if fused else _Unchanged))
         return Verdict(peak if fused else unfused_peak, len(checker.checked), noise)
+
+
+class _Unchanged(torch_private.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
+def _judge(got: Outcome, expected: Outcome, again: Outcome) -> float:
+    """Allows each tensor as much as the original differs from itself, and returns the typical such noise."""
+    own = {name: _distance(again.get(name), expected.get(name)) for name in _differing(again, expected)}
+    typical = min(statistics.median_low(own.values() or [0.0]), _MOST_NOISE)
+    for name in _differing(got, expected):
+        # A gradient that is zero but for rounding, such as a bias's before a norm, is all noise.
+        allowed = _NOISE_MARGIN * max(own.get(name, 0.0), typical)
+        distance = _distance(got.get(name), expected.get(name))
+        if not (allowed and distance <= allowed and math.isfinite(distance)):
+            detail = _describe(got.get(name), expected.get(name))
+            raise GradckptError(f"{name} differs from the original's", detail=detail, hint=_HINT)
+    return typical
 
 
 @contextlib.contextmanager

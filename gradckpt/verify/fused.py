@@ -19,7 +19,7 @@ from gradckpt.runtime.primitives import batch_norm_apply, batch_norm_statistics
 from gradckpt.torch_private import TorchDispatchMode
 
 # Where rounding lands on a tie or a threshold, an index or a mask bit differs outright.
-_FLIPPED_SHARE = 0.01
+_FLIPPED_INTEGERS, _FLIPPED_FLOATS = 0.01, 0.001
 _SLICES = 16
 
 
@@ -32,11 +32,13 @@ def is_close(got: Tensor, expected: Tensor, roundoff: float) -> bool:
     for ours, theirs in zip(*(t.chunk(_SLICES) if t.dim() > 1 else [t] for t in (got, expected))):
         if theirs.is_floating_point():
             ours, theirs = ours.double(), theirs.double()
+            if not torch.equal(ours.isnan(), theirs.isnan()):
+                return False
             scale = float(theirs.nan_to_num(0, 0, 0).square().mean().sqrt())
             wrong += int((~torch.isclose(ours, theirs, roundoff, roundoff * scale, equal_nan=True)).sum())
         else:
             wrong += int((ours != theirs).sum())
-    return wrong <= _FLIPPED_SHARE * expected.numel()
+    return wrong <= (_FLIPPED_FLOATS if expected.is_floating_point() else _FLIPPED_INTEGERS) * expected.numel()
 
 
 def _roundoff(tensors: Sequence[Tensor]) -> float:
