@@ -64,9 +64,10 @@ class Comparison:
             return f"not run, as it is predicted to take {format_bytes(method.plan.peak)}, and {available}"
         if self.subject.prober.gave_up:
             return "not run, as its prediction is incomplete"
+        eager_peak = self.subject.eager_plan.peak
         # Only CUDA's allocator can be relied on to refuse.
-        if not method.plan and self.subject.eager_plan.peak > room and (is_limited or device.type != "cuda"):
-            return f"not run, as it may take as much as eager's {format_bytes(self.subject.eager_plan.peak)}, and {available}"
+        if not method.plan and eager_peak > room and (is_limited or device.type != "cuda"):
+            return f"not run, as it may take as much as eager's {format_bytes(eager_peak)}, and {available}"
         return ""
 
     def time(self, rounds: int | None) -> dict[str, list[float]]:

@@ -31,7 +31,8 @@ def _styled(figure: go.Figure, height: int, **layout: object) -> go.Figure:
     figure.update_layout(
         template="none", height=height, font=font, legend=legend, margin={"l": 60, "r": 20, "t": 20, "b": 50}
     )
-    figure.update_xaxes(automargin=True, gridcolor=_MODULE).update_yaxes(automargin=True, gridcolor=_MODULE)
+    axis = {"automargin": True, "gridcolor": _MODULE, "exponentformat": "none"}
+    figure.update_xaxes(axis).update_yaxes(axis)
     return figure.update_layout(**layout)
 
 
