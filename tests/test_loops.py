@@ -360,6 +360,20 @@ def test_the_callers_tensors_are_never_overwritten(backward):
     assert_loops_match(Features, loop, backward=backward)
 
 
+@pytest.mark.parametrize("loss", [torch.sum, lambda result: (result.transpose(1, 3) * torch.arange(8)).sum()])
+def test_a_gradient_that_arrives_expanded_or_transposed(loss):
+    class Features(Net):
+        def forward(self, x):
+            return self.blocks[0][:2](self.features(x)).tanh()
+
+    def loop(model):
+        loss(model(images())).backward()
+        yield state_of(model)
+
+    assert_loops_match(Features, loop, budget="1GiB")
+    assert_loops_match(Features, loop, tolerance={"rtol": 1e-3, "atol": 1e-3})
+
+
 @both_forms
 def test_a_compiled_block_may_change_its_input_in_place(backward):
     def build():

@@ -9,6 +9,7 @@ from gradckpt import graph as g
 from gradckpt import ops
 from gradckpt.emit import spelling
 from gradckpt.emit.kernels import KernelTable, result_names, returned
+from gradckpt.emit.layouts import takes_any_layout
 from gradckpt.emit.scope import Scope, module_span
 from gradckpt.plan.recipes import WRITES_TO_OUT, Recipe, arguments_of
 from gradckpt.plan.schedule import Plan
@@ -154,7 +155,7 @@ class _Body:
                 if value in self.writer.stored:
                     source = f'frame.{"pop" if ends_here else "peek"}("{value.meta["name"]}")'
                 else:
-                    source = f"frame.gradient({value.meta['index']})"
+                    source = f"frame.gradient({value.meta['index']}{', any_layout=True' * takes_any_layout(self.writer.plan, value)})"
                 self.local[value] = ends_here
                 self.lines.append(f"{self.name(value)} = {source}")
 

@@ -47,13 +47,13 @@ class Frame:
         value: Any = self._values.pop(name)
         return torch.clone(value) if value is self._kept.get(name, self) else value
 
-    def gradient(self, output: int) -> Tensor:
-        """The incoming gradient of an output, in the layout that backward was traced with."""
+    def gradient(self, output: int, any_layout: bool = False) -> Tensor:
+        """The incoming gradient of an output, by default in the layout that backward was traced with."""
         gradient, self._gradients[output] = self._gradients[output], None
         spec = self._output_specs[output].for_gradient()
         if gradient is None:
             return spec.empty().zero_()
-        return gradient if gradient.stride() == spec.stride else spec.empty().copy_(gradient)
+        return gradient if any_layout or gradient.stride() == spec.stride else spec.empty().copy_(gradient)
 
     def unless_ignored(self, gradient: Tensor, *outputs: int) -> Tensor:
         """`gradient`, or zeros if it comes only from outputs that the loss ignores."""

@@ -123,7 +123,7 @@ class CheckpointedModule(torch.nn.Module):
         return self._gradckpt_original[key]  # type: ignore[index]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._gradckpt_original[key] = value  # type: ignore[index]
+        self._gradckpt_original[key] = value  # type: ignore[operator]
 
     def _replicate_for_data_parallel(self) -> Any:
         raise GradckptError("nn.DataParallel cannot copy a compiled module", hint="use DistributedDataParallel")
