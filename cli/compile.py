@@ -14,22 +14,18 @@ from .input_spec import suggesting_integers
 from .recipe import recipe_for
 
 
+@options.taking_model_options
 def compile_command(
+    given: options.ModelOptions,
     model: options.ModelArgument,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="FILE", help="Default: <MODEL's stem>_ckpt.py in this folder.")
     ] = None,
-    inputs: options.InputOption = None,
     budget: options.BudgetOption = None,
     slowdown: options.SlowdownOption = None,
     reserve: options.ReserveOption = None,
     backward: options.BackwardOption = "scheduled",
     kernels: options.KernelsOption = "auto",
-    args: options.ArgOption = None,
-    weights: options.WeightsOption = None,
-    device: options.DeviceOption = None,
-    amp: options.AmpOption = None,
-    channels_last: options.ChannelsLastOption = None,
 ) -> None:
     """Write a module that trains MODEL in less memory.
 
@@ -50,9 +46,7 @@ def compile_command(
     for parse, typed in [(parse_budget, budget), (parse_slowdown, slowdown), (parse_bytes, reserve)]:
         if typed is not None:
             parse(typed)
-    recipe = recipe_for(model).with_options(
-        args=args, inputs=inputs, device=device, amp=amp, channels_last=channels_last
-    )
+    recipe = given.applied_to(recipe_for(model))
     output = output or Path(f"{recipe.model.importable_stem}_ckpt.py")
     check_writable({output: is_generated_python})
     if output.suffix != ".py":
@@ -62,7 +56,7 @@ def compile_command(
 
     from .loading import load
 
-    loaded = load(recipe, weights)
+    loaded = load(recipe, given.weights)
     with loaded.autocast(), suggesting_integers(recipe.inputs):
         compilation = compile_source(
             loaded.model,

@@ -12,20 +12,16 @@ from .input_spec import suggesting_integers
 from .recipe import recipe_for
 
 
+@options.taking_model_options
 def explain_command(
+    given: options.ModelOptions,
     model: options.ModelArgument,
-    inputs: options.InputOption = None,
     passes: Annotated[bool, Option("--passes", help="First print the aten graph after each pass.")] = False,
     budget: options.BudgetOption = None,
     slowdown: options.SlowdownOption = None,
     reserve: options.ReserveOption = None,
     backward: options.BackwardOption = "scheduled",
     kernels: options.KernelsOption = "auto",
-    args: options.ArgOption = None,
-    weights: options.WeightsOption = None,
-    device: options.DeviceOption = None,
-    amp: options.AmpOption = None,
-    channels_last: options.ChannelsLastOption = None,
 ) -> None:
     """Print the plan for MODEL: what each segment keeps and replays.
 
@@ -36,9 +32,7 @@ def explain_command(
       gradckpt explain model.py --budget 25%
       gradckpt explain model_ckpt.py --passes
     """
-    recipe = recipe_for(model).with_options(
-        args=args, inputs=inputs, device=device, amp=amp, channels_last=channels_last
-    )
+    recipe = given.applied_to(recipe_for(model))
 
     from gradckpt.options import Options
     from gradckpt.profiling.explain import explain
@@ -50,6 +44,6 @@ def explain_command(
         raise GradckptError(
             f"{recipe.generated} has its plan already", hint=f"to plan with other options, give {recipe.model} as MODEL"
         )
-    loaded = load(recipe, weights)
+    loaded = load(recipe, given.weights)
     with loaded.autocast(), suggesting_integers(recipe.inputs):
         print(explain(as_named(loaded), loaded.args, loaded.kwargs, goal, passes=passes))

@@ -14,7 +14,9 @@ from .profile import RoundsOption
 from .recipe import recipe_for
 
 
+@options.taking_model_options
 def fit_command(
+    given: options.ModelOptions,
     model: options.ModelArgument,
     memory: Annotated[
         str | None, Option("--memory", metavar="SIZE", help="The device's memory, such as 24GiB. Default: this one's.")
@@ -22,7 +24,6 @@ def fit_command(
     optimizer: Annotated[
         str, Option("--optimizer", metavar="|".join(OPTIMIZERS), help="Whose state to count. sgd has momentum.")
     ] = "adam",
-    inputs: options.InputOption = None,
     run: Annotated[
         bool | None,
         Option("--run/--no-run", show_default=False, help="Run a large answer. Default: unless its steps are slow."),
@@ -32,11 +33,6 @@ def fit_command(
     reserve: options.ReserveOption = None,
     backward: options.BackwardOption = "scheduled",
     kernels: options.KernelsOption = "auto",
-    args: options.ArgOption = None,
-    weights: options.WeightsOption = None,
-    device: options.DeviceOption = None,
-    amp: options.AmpOption = None,
-    channels_last: options.ChannelsLastOption = None,
 ) -> None:
     """Find the largest batch that trains in a given memory.
 
@@ -52,9 +48,7 @@ def fit_command(
     optimizer = optimizer.lower().replace("adamw", "adam")
     if optimizer not in OPTIMIZERS:
         raise GradckptError(f"the optimizer cannot be {optimizer!r}", hint=f"choose {' or '.join(OPTIMIZERS)}")
-    recipe = recipe_for(model).with_options(
-        args=args, inputs=inputs, device=device, amp=amp, channels_last=channels_last
-    )
+    recipe = given.applied_to(recipe_for(model))
 
     from gradckpt.options import Options
     from gradckpt.profiling.fit import fit
@@ -62,7 +56,7 @@ def fit_command(
     from .loading import load
 
     goal = Options.parse("min" if slowdown is None else None, slowdown, backward, kernels, reserve)
-    loaded = load(recipe, weights)
+    loaded = load(recipe, given.weights)
     with loaded.autocast(), suggesting_integers(recipe.inputs):
         found = fit(
             loaded.model,

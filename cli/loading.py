@@ -1,7 +1,7 @@
 """Follow a recipe to a model and its inputs. Every command starts this way:
 
-recipe = recipe_for(model).with_options(args=args, inputs=inputs, device=device)
-loaded = load(recipe, weights)
+recipe = given.applied_to(recipe_for(model))
+loaded = load(recipe, given.weights)
 with loaded.autocast():
     loaded.model(*loaded.args, **loaded.kwargs)
 """

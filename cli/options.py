@@ -1,9 +1,15 @@
 """The arguments and options that several commands share. None stands for "not given"."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from .recipe import Recipe
 
 ModelArgument = Annotated[
     str,
@@ -52,3 +58,33 @@ KernelsOption = Annotated[
     str,
     Option("--kernels", metavar="auto|aten|fused", help="aten gives eager's bits; auto is fused on CUDA, else aten."),
 ]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to build the model and its inputs."""
+
+    inputs: InputOption = None
+    args: ArgOption = None
+    weights: WeightsOption = None
+    device: DeviceOption = None
+    amp: AmpOption = None
+    channels_last: ChannelsLastOption = None
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        return recipe.with_options(**{name: value for name, value in vars(self).items() if name != "weights"})
+
+
+def taking_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer one option for each field of the command's argument `given`."""
+    fields = inspect.signature(ModelOptions).parameters
+
+    @functools.wraps(command)
+    def with_options(**values: Any) -> None:
+        command(given=ModelOptions(**{name: values.pop(name) for name in fields}), **values)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
+    parameters = [*own, *fields.values()]
+    vars(with_options).update(__signature__=inspect.Signature(parameters))
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options

@@ -22,9 +22,10 @@ RoundsOption = Annotated[
 ]
 
 
+@options.taking_model_options
 def profile_command(
+    given: options.ModelOptions,
     model: options.ModelArgument,
-    inputs: options.InputOption = None,
     budgets: Annotated[
         list[str] | None,
         Option(
@@ -51,11 +52,6 @@ def profile_command(
     reserve: options.ReserveOption = None,
     backward: options.BackwardOption = "scheduled",
     kernels: options.KernelsOption = "auto",
-    args: options.ArgOption = None,
-    weights: options.WeightsOption = None,
-    device: options.DeviceOption = None,
-    amp: options.AmpOption = None,
-    channels_last: options.ChannelsLastOption = None,
 ) -> None:
     """Measure MODEL eager, compiled and checkpointed by hand.
 
@@ -71,9 +67,7 @@ def profile_command(
     parse_peers(peers or ())
     for size in filter(None, [limit, reserve]):
         parse_bytes(size)
-    recipe = recipe_for(model).with_options(
-        args=args, inputs=inputs, device=device, amp=amp, channels_last=channels_last
-    )
+    recipe = given.applied_to(recipe_for(model))
     if json and json == html:
         raise GradckptError(f"--json and --html both name {json}", hint="choose another output name")
     targets = {path: is_ours for path, is_ours in [(json, is_profile_json), (html, is_profile_html)] if path}
@@ -84,7 +78,7 @@ def profile_command(
 
     from .loading import load
 
-    loaded = load(recipe, weights)
+    loaded = load(recipe, given.weights)
     with loaded.autocast(), suggesting_integers(recipe.inputs):
         found = profile(
             as_named(loaded),

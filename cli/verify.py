@@ -1,24 +1,21 @@
 """The verify command."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
 from . import options
+from .generated import load_generated
 from .recipe import Recipe, recipe_for, recorded_recipe
-from .user_code import running_user_code
 
 
+@options.taking_model_options
 def verify_command(
+    given: options.ModelOptions,
     model: options.ModelArgument,
     generated: Annotated[Path, Argument(metavar="GENERATED", help="The file that compile wrote.")],
-    inputs: options.InputOption = None,
-    args: options.ArgOption = None,
-    weights: options.WeightsOption = None,
-    device: options.DeviceOption = None,
-    amp: options.AmpOption = None,
-    channels_last: options.ChannelsLastOption = None,
 ) -> None:
     """Check that GENERATED trains as MODEL does.
 
@@ -30,19 +27,16 @@ def verify_command(
       gradckpt verify model.py model_ckpt.py
       gradckpt verify model.py model_ckpt.py --input 7x3x224x224 --weights best.pt
     """
-    made_for = recorded_recipe(generated, recipe_for(model).model).with_options(args=args)
-    asked = made_for.with_options(inputs=inputs, device=device, amp=amp, channels_last=channels_last)
+    made_for = recorded_recipe(generated, recipe_for(model).model).with_options(args=given.args)
+    asked = replace(given, args=None).applied_to(made_for)
     if not made_for.generated:
         # Text saved from the Python API records no options, so those given must be its setting.
         made_for = asked
 
-    from gradckpt.runtime import load_source
-
-    with running_user_code(f"loading {generated}", hint="compile it again"):
-        checkpointed = load_source(generated.read_text(encoding="utf-8-sig"), str(generated))
-    _verify(checkpointed, made_for, weights, respecialise=False)
+    checkpointed = load_generated(generated)
+    _verify(checkpointed, made_for, given.weights, respecialise=False)
     if asked != made_for:
-        _verify(checkpointed, asked, weights, respecialise=True)
+        _verify(checkpointed, asked, given.weights, respecialise=True)
 
 
 def _verify(checkpointed: type, recipe: Recipe, weights: Path | None, *, respecialise: bool) -> None:

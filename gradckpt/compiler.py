@@ -97,6 +97,12 @@ def compile(
     return module
 
 
+def call_arguments(model: object, args: Sequence | torch.Tensor) -> Sequence:
+    if not isinstance(model, torch.nn.Module):
+        raise GradckptError(f"the model must be an nn.Module, not a {type(model).__name__}", hint="pass an instance")
+    return args if isinstance(args, tuple | list) else (args,)
+
+
 def compile_source(
     model: torch.nn.Module,
     args: Sequence | torch.Tensor,
@@ -106,21 +112,14 @@ def compile_source(
     **options: Any,
 ) -> Compilation:
     """What `compile` does, with the generated text and the plan."""
-    model, args = original_of(model), args if isinstance(args, tuple | list) else (args,)
+    model = original_of(model)
     with pointing_at(model):
-        if not isinstance(model, torch.nn.Module):
-            raise GradckptError(
-                f"the model must be an nn.Module, not a {type(model).__name__}", hint="pass an instance"
-            )
+        args = call_arguments(model, args)
         parsed = Options.parse(**options)
         log.info(f"Tracing   {type(model).__name__}, and measuring each op that is new to this machine")
         with suggesting_parts(model, args, kwargs):
             trace = trace_step(model, args, kwargs)
-        if not trace.needs_gradients:
-            raise GradckptError(
-                f"no output of {type(model).__name__} needs a gradient, so there is no backward pass to plan",
-                hint="unfreeze a parameter, or pass an input that requires a gradient",
-            )
+        trace.refuse_without_gradients()
         return compile_trace(trace, parsed, made_from, log.info)
 
 

@@ -30,6 +30,13 @@ from gradckpt.trace import Trace
 from gradckpt.units import format_bytes
 
 
+def eager_plan(trace: Trace, reserve: int | None) -> Plan:
+    """What autograd would do with the step."""
+    graph = single_assignment(trace)
+    g.remove_unused(graph)
+    return Expander(Problem(graph, [], trace.device, reserve, by_autograd=True, padded=False)).keep_all()
+
+
 class Planner:
     def __init__(
         self,
@@ -46,13 +53,10 @@ class Planner:
         self.leaf_modules = {
             path for path, module in trace.model.named_modules() if path and not any(module.children())
         }
-        graph = single_assignment(trace)
-        g.remove_unused(graph)
+        eager = eager_plan(trace, options.reserve)
+        graph = eager.problem.graph
         after_pass("single_assignment", graph)
         self.traced_ops = sum(map(g.is_op, graph.nodes))
-        eager = Expander(
-            Problem(graph, [], trace.device, options.reserve, by_autograd=True, hardware=hardware, padded=False)
-        ).keep_all()
         self.eager_memory, self.eager_peak, self.eager_work = eager.memory, eager.peak, eager.work
         merge_recomputed_ops(graph)
         if cuts is None:

@@ -155,7 +155,8 @@ class _Body:
                 if value in self.writer.stored:
                     source = f'frame.{"pop" if ends_here else "peek"}("{value.meta["name"]}")'
                 else:
-                    source = f"frame.gradient({value.meta['index']}{', any_layout=True' * takes_any_layout(self.writer.plan, value)})"
+                    as_it_is = ", any_layout=True" * takes_any_layout(self.writer.plan, value)
+                    source = f"frame.gradient({value.meta['index']}{as_it_is})"
                 self.local[value] = ends_here
                 self.lines.append(f"{self.name(value)} = {source}")
 

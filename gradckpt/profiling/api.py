@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import gradckpt
+from gradckpt.compiler import call_arguments
 from gradckpt.errors import GradckptError, pointing_at
 from gradckpt.log import log
 from gradckpt.options import Options
@@ -18,7 +19,7 @@ from gradckpt.profiling.comparison import Comparison
 from gradckpt.profiling.peers import peer_method
 from gradckpt.profiling.request import DEFAULT_PEERS, KNEE, check_rounds, parse_budgets, parse_peers
 from gradckpt.profiling.results import FAILED, GIVEN, Profile
-from gradckpt.profiling.subject import UNMEASURED, Subject, call_arguments
+from gradckpt.profiling.subject import UNMEASURED, Subject
 from gradckpt.profiling.text import printable
 from gradckpt.profiling.timing import noise_warning
 from gradckpt.runtime import CheckpointedModule

@@ -56,6 +56,13 @@ class Trace:
     def needs_gradients(self) -> bool:
         return bool(self.graph.output_node().args[1])
 
+    def refuse_without_gradients(self) -> None:
+        if not self.needs_gradients:
+            raise GradckptError(
+                f"no output of {type(self.model).__name__} needs a gradient, so there is no training step",
+                hint="unfreeze a parameter, or pass an input that requires a gradient",
+            )
+
 
 def trace_step(
     model: torch.nn.Module,
