@@ -74,7 +74,7 @@ class Planner:
         self._problem = partial(
             Problem, graph, cuts, trace.device, options.reserve, bool(self.forward), self.fused, hardware, measure
         )
-        self.problem = self._problem()
+        self.problem, self._has_searched = self._problem(), False
         self.eager_seconds = Expander(self.problem).keep_all().seconds
 
     @property
@@ -85,8 +85,9 @@ class Planner:
 
     def _search(self) -> Search:
         """A search from the first estimates, so that its result does not depend on the searches before it."""
-        if any(recipe.measured and recipe.is_kernel for recipe in self.problem.recipes):
+        if self._has_searched:
             self.problem = self._problem()
+        self._has_searched = True
         return Search(self.problem, self.forward.unreplayable(self.problem.cuts) if self.forward else ())
 
     def plan(self, budget: int | None = None) -> Plan:
