@@ -131,7 +131,7 @@ def test_a_refusal_leaves_every_file_as_it_was(workspace, options, message):
 
 
 def test_ctrl_c_keeps_the_earlier_output(workspace):
-    workspace.write("model.py", NET, EXAMPLE, "import signal; Block.forward = lambda *_: signal.raise_signal(2)")
+    workspace.write("model.py", NET, EXAMPLE, "def stop(*_): raise KeyboardInterrupt", "Block.forward = stop")
     Path("model_ckpt.py").write_text(EARLIER_OUTPUT)
     assert workspace.run("compile", "model.py").status == 130
     assert Path("model_ckpt.py").read_text() == EARLIER_OUTPUT

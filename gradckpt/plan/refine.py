@@ -20,8 +20,10 @@ from gradckpt.plan.timeline import BLOCK, EMPTY, Timeline, new_timeline, steps_i
 _MOVES_PER_OP, _MOST_MOVES = 3000, 12_000_000
 _ROUNDS, _TIDY_ROUNDS = 400, 24
 _URN_SIZE = 2**16
-# In units of a typical step's time; the price is for the largest tensor's size in one slot.
-_HOT, _COLD, _FIRST_PRICE = 1.0, 0.005, 0.001
+_SMALL = 200  # ops
+# The first temperature and price of each run, in a typical step's time. A price is for the largest tensor in one slot.
+_HEATS = [(1.0, 0.001), (3.0, 0.03)]
+_COLD = 0.005
 _PRICE_RISE, _PRICE_FALL = 1.07, 0.7
 # The highest price: for 1% of the budget in one slot, this many percent of the whole step's time.
 _DEAREST = 3.0
@@ -80,7 +82,11 @@ class Refiner:
         rng = numpy.full(1, seed, numpy.uint64)
         steps = numpy.array([self.recipe_ids[step] for step in start.steps], numpy.int64)
         budget -= self.problem.headroom
-        steps = self._anneal(steps, budget, effort, rng)
+        # A cool run stays near a good start, and a hot one finds plans far from it. Neither is always the better.
+        heats = _HEATS if effort >= 1 else _HEATS[:1]
+        share = 1 if len(self.problem.plain) < _SMALL else len(heats) ** -0.5
+        runs = (self._anneal(steps, budget, effort * share, heat, rng) for heat in heats)
+        steps = min(runs, key=lambda run: (max(self.timeline(run).memory.max(), budget), self.seconds[run].sum()))
         # Annealing leaves steps wherever they happen to fit, which makes the text hard to read.
         budget = max(budget, self.timeline(steps).memory.max())
         for _ in range(_TIDY_ROUNDS):
@@ -92,7 +98,9 @@ class Refiner:
     def timeline(self, steps: numpy.ndarray) -> Timeline:
         return new_timeline(self.recipes, self.values, self.lists, self.seconds, steps)
 
-    def _anneal(self, steps: numpy.ndarray, budget: int, effort: float, rng: numpy.ndarray) -> numpy.ndarray:
+    def _anneal(
+        self, steps: numpy.ndarray, budget: int, effort: float, heat: tuple[float, float], rng: numpy.ndarray
+    ) -> numpy.ndarray:
         """The energy is time, plus a price on memory above the budget.
 
         Each part of the step has its own price, which rises while that part breaks the budget. All fall when none
@@ -105,10 +113,11 @@ class Refiner:
         rounds = int(_ROUNDS * effort**0.5)
         moves = int(effort * min(_MOVES_PER_OP * len(self.problem.plain), _MOST_MOVES)) // rounds
         typical = float(self.seconds[steps].mean())
-        prices = numpy.full(len(self.problem.markers), _FIRST_PRICE * typical / sizes.max())
+        hot, first_price = heat
+        prices = numpy.full(len(self.problem.markers), first_price * typical / sizes.max())
         dearest = _DEAREST * float(self.seconds[steps].sum()) / max(budget, 1)
         best, best_seconds, lowest_peak = steps, numpy.inf, numpy.inf
-        for round_, temperature in enumerate(numpy.geomspace(_HOT * typical, _COLD * typical, rounds)):
+        for round_, temperature in enumerate(numpy.geomspace(hot * typical, _COLD * typical, rounds)):
             t = self.timeline(steps)
             peak, seconds = t.memory.max(), self.seconds[steps].sum()
             if (max(peak, budget), seconds) < (lowest_peak, best_seconds):
