@@ -74,6 +74,16 @@ def version_of(value: object) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
+def mark_as_parameter(fake: Any) -> None:
+    """What nn.Parameter does to a tensor subclass."""
+    fake._is_param = True
+
+
+def function_of(context: Any) -> Any:
+    """The autograd.Function that `context` belongs to."""
+    return getattr(context, "_forward_cls", None)
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
@@ -95,6 +105,11 @@ def process_group(name: Any) -> Any:
 
 def replacing_sync_batch_norm(function: type) -> AbstractContextManager:
     return mock.patch.object(torch.nn.modules.batchnorm, "sync_batch_norm", function)
+
+
+def is_exporting() -> bool:
+    """Under torch.compile, torch 2.11 takes the public function of this name to be always true."""
+    return torch.compiler._is_exporting_flag
 
 
 def distributions_validate() -> bool:

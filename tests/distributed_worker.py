@@ -123,8 +123,11 @@ def check_sync_batch_norm():
     def build():
         return nn.SyncBatchNorm.convert_sync_batchnorm(Net(depth=6))
 
+    def accelerator_name():
+        return "cpu" if sys._getframe(1).f_globals["__name__"].endswith("batchnorm") else "privateuseone"
+
     teach_the_cpu_sync_batch_norm(library := torch.library.Library("aten", "IMPL"))
-    with mock.patch.object(torch._C, "_get_privateuse1_backend_name", return_value="cpu"):
+    with mock.patch.object(torch._C, "_get_privateuse1_backend_name", accelerator_name):
         assert_loops_match(build, loop, lambda: ((images(32, 16),), {}), backward="autograd")
         fast = assert_loops_match(build, loop, lambda: ((images(32, 16),), {}))
     assert "batch_norm_elemt" in gradckpt.runtime.module.source_of(type(fast))

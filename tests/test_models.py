@@ -205,6 +205,7 @@ def test_transformers(name, backward, searches):
 
 
 def test_a_distribution_still_checks_its_arguments():
+    distributions.Distribution.set_default_validate_args(True)  # torch.compile turns this off for the process
     fast = gradckpt.compile(Policy(), (images(),))
     with pytest.raises(ValueError, match=r"distribution at test_models\.py"):
         fast(images() * float("nan"))

@@ -81,7 +81,7 @@ class CheckpointedModule(torch.nn.Module):
         raise NotImplementedError
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if not torch.is_grad_enabled() or torch_private.is_exporting() or torch.jit.is_tracing():
             return self._gradckpt_original.forward(*args, **kwargs)
         return self._run_compiled(args, kwargs)
 

@@ -102,7 +102,7 @@ class Observer:
         extra = values.get(rest) if rest else None
         args += extra if isinstance(extra, tuple) else ()
         if args and isinstance(args[0], torch.autograd.function.BackwardCFunction):
-            function = getattr(args.pop(0), "_forward_cls", None)
+            function = torch_private.function_of(args.pop(0))
         else:
             function = self._functions.get(code)
         if function and getattr(function.forward, "__code__", None) is code:

@@ -93,7 +93,7 @@ class Recorder(TorchDispatchMode):
         if id(real) not in self.fakes:
             fake = self.new_fake(Spec.of(real)).requires_grad_(real.requires_grad)
             if isinstance(real, torch.nn.Parameter):
-                fake._is_param = True  # what nn.Parameter does to a tensor subclass
+                torch_private.mark_as_parameter(fake)
             vars(fake).update({key: value for key, value in vars(real).items() if key not in vars(fake)})
             node = self.add_placeholder(source, fake)
             node.meta["leaf"] = fake
