@@ -92,5 +92,6 @@ def in_place(op: OpOverload) -> OpOverload | None:
 
 
 def with_out(op: OpOverload) -> OpOverload | None:
-    """`add.out` for `add`."""
-    return _sibling(op, name_of(op), True)
+    """`add.out` for `add`. A generated variant does not count: it computes a new tensor and copies it."""
+    out = _sibling(op, name_of(op), True)
+    return None if has_tag(out, torch.Tag.generated) else out

@@ -57,7 +57,7 @@ class Planner:
         graph = eager.problem.graph
         after_pass("single_assignment", graph)
         self.traced_ops = sum(map(g.is_op, graph.nodes))
-        self.eager_memory, self.eager_peak, self.eager_work = eager.memory, eager.peak, eager.work
+        self.eager_peak, self.eager_work = eager.peak, eager.work
         merge_recomputed_ops(graph)
         if cuts is None:
             cuts = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
@@ -188,8 +187,7 @@ class _Body:
         if into and target in WRITES_TO_OUT:
             kwargs["out"] = into
         elif into:
-            out = ops.with_out(target)
-            if out and not ops.has_tag(out, torch.Tag.generated):
+            if out := ops.with_out(target):
                 target, kwargs[ops.argument_names(out)[-1]] = out, into
             else:
                 target = ops.in_place(target)  # type: ignore[arg-type, assignment]

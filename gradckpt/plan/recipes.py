@@ -71,9 +71,7 @@ def can_overwrite(op: Node) -> bool:
         return True
     if not ops.has_tag(op.target, torch.Tag.pointwise) or g.results(op) != [op]:
         return False
-    out = ops.with_out(op.target)
-    # A generated `out` variant computes a new tensor and copies it.
-    return bool(ops.in_place(op.target) or (out and not ops.has_tag(out, torch.Tag.generated)))
+    return bool(ops.in_place(op.target) or ops.with_out(op.target))
 
 
 def with_overwrites(recipe: Recipe, protected: set[Node]) -> list[Recipe]:
@@ -86,15 +84,10 @@ def with_overwrites(recipe: Recipe, protected: set[Node]) -> list[Recipe]:
         candidates = [arg for arg in arguments if _fits(arg, recipe, arguments)]
     else:
         candidates = []
-    if not recipe.is_kernel and can_overwrite(op) and not g.updates(op) and not _has_out(op):
+    if not recipe.is_kernel and can_overwrite(op) and not g.updates(op) and not ops.with_out(op.target):
         candidates = [arg for arg in candidates if arg is op.args[0]]
     candidates = [arg for arg in candidates if g.root(arg) not in protected and not g.external(g.root(arg))]
     return [replace(recipe, overwrites=arg) for arg in candidates[:2]] or [recipe]
-
-
-def _has_out(op: Node) -> bool:
-    out = None if op.target in WRITES_TO_OUT else ops.with_out(op.target)
-    return out is not None and not ops.has_tag(out, torch.Tag.generated)
 
 
 def _fits(arg: Node, recipe: Recipe, arguments: list[Node]) -> bool:

@@ -73,7 +73,7 @@ class Frame:
     def shared(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """The outputs whose memory backward reads, or another output shares: changing one in place is an error."""
         storages = list(map(torch_private.storage_id, outputs))
-        read = {torch_private.storage_id(value) for value in self._kept.values()} if len(outputs) else set()
+        read = {torch_private.storage_id(value) for value in self._kept.values()}
         return [output for output, storage in zip(outputs, storages) if storage in read or storages.count(storage) > 1]
 
     def begin_backward(self, gradients: Sequence[Tensor | None]) -> None:
