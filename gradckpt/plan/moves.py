@@ -8,6 +8,7 @@ from gradckpt.plan.timeline import (
     AFTER,
     ANCHOR,
     BEFORE,
+    BLOCK,
     CHANGES,
     COUNT,
     EDITS,
@@ -223,24 +224,27 @@ def _propose(t, rng, urn, crowded, culprits):
     else:
         other = _any_producer(t, rng, t.lists[t.recipes[recipe, OUTPUTS]], 0.0)
         placed = other != EMPTY and other != recipe and _place(t, other, slot)
-    return placed and _supply_inputs(t, rng, eagerness) and _mend(t, rng) and settle_changes(t)
+    return placed and _supply_inputs(t, rng, eagerness) and _mend(t, rng)
 
 
 @entry_point
 def anneal_round(t, rng, urn, steps, budget, temperature, best_slots, best_seconds):
     """Tries `steps` moves. A plan that fits and beats `best_seconds` goes to `best_slots`. Returns the best time."""
-    excess, seconds = 0, 0.0
+    excess, fines, seconds = 0, 0.0, 0.0
     for slot in range(len(t.slots)):
         excess += max(t.memory[slot] - budget, 0)
+        fines += max(t.memory[slot] - budget, 0) * t.prices[slot // BLOCK]
         seconds += t.seconds[t.slots[slot]] if t.slots[slot] != EMPTY else 0.0
     crowded, culprits = _find_culprits(t, rng, budget)
     for _ in range(steps):
-        if _propose(t, rng, urn, crowded, culprits):
+        allowed = -temperature * math.log(1.0 - _uniform(rng))
+        # Most edits are too slow even if they were to save every fine.
+        if _propose(t, rng, urn, crowded, culprits) and added_seconds(t) - fines <= allowed and settle_changes(t):
             over, fine = added_excess(t, budget)
             slower = added_seconds(t)
-            if slower + fine <= -temperature * math.log(1.0 - _uniform(rng)):
+            if slower + fine <= allowed:
                 commit(t)
-                seconds, excess = seconds + slower, excess + over
+                seconds, excess, fines = seconds + slower, excess + over, fines + fine
                 if excess == 0 and seconds < best_seconds * (1 - 1e-9):
                     best_seconds = seconds
                     for slot in range(len(t.slots)):

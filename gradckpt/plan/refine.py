@@ -71,7 +71,7 @@ class Refiner:
 
     def _value_row(self, value: Node) -> list:
         producers = [self.recipe_ids[recipe] for recipe in self.problem.producers[value] if not recipe.pinned]
-        return [self.problem.size(value), self._listed(producers), len(self._lists), [*producers, EMPTY][0], 0, 0, 0, 0]
+        return [self.problem.size(value), self._listed(producers), len(self._lists), [*producers, EMPTY][0]]
 
     def refine(self, start: Plan, budget: int, effort: float = 1.0, seed: int = 0) -> Plan:
         """The fastest plan found within `budget`, or else the leanest."""

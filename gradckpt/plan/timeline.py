@@ -1,7 +1,7 @@
 """The memory simulator of `schedule`, in a form that can judge a small edit in about a microsecond.
 
-Steps sit in a sparse row of slots. Each value has a sorted list of events, from which its lifetimes follow. An edit
-notes the lifetimes of the values that it touches, before and after, as changes to memory from some slot onwards.
+Steps sit in a sparse row of slots. Each value has a sorted list of events, from which its lifetimes follow. A copy
+of the lists as last accepted serves to undo an edit, and to turn it into changes to memory from some slot onwards.
 """
 
 from collections import namedtuple
@@ -20,7 +20,7 @@ SPACING = 6  # slots to a step
 # Columns of `Timeline.recipes`, whose lists lie in `Timeline.lists`.
 INPUTS, OUTPUTS, END, WORKSPACE, OVERWRITES, FIRST_PART, LAST_PART, PINNED, TWIN, ANCHOR, HOME = range(11)
 # Columns of `Timeline.values`.
-SIZE, PRODUCERS, PRODUCERS_END, USUAL, EVENTS, COUNT, ROOM, TOUCHED = range(8)
+SIZE, PRODUCERS, PRODUCERS_END, USUAL, EVENTS, COUNT, ROOM, TOUCHED, ACCEPTED_COUNT = range(9)
 # Entries of `Timeline.counters`.
 EDITS, TOUCHES, CHANGES = range(3)
 MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
@@ -28,13 +28,15 @@ MOST_EDITS, MOST_TOUCHES, MOST_CHANGES = 64, 1024, 16384
 Timeline = namedtuple(
     "Timeline",
     "recipes values lists seconds "  # the problem
-    "slots parts events memory lift tallest "  # the plan
+    "slots parts events accepted memory lift tallest "  # the plan
     "prices culprits edits touched changes counters",  # the search
 )
 
-# The functions allocate nothing, so numba need not count references: that would double their time.
-compiled = numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-entry_point = numba.njit(error_model="numpy", _nrt=False, no_cfunc_wrapper=True, cache=True)
+# The functions allocate nothing, so numba need not count references. That, or passing a Timeline to a function that
+# is not inlined, would double their time.
+_options = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+compiled = numba.njit(forceinline=True, no_cpython_wrapper=True, **_options)
+entry_point = numba.njit(cache=True, nogil=True, **_options)
 
 
 @compiled
@@ -46,15 +48,37 @@ def note_change(t, slot, amount):
 
 
 @compiled
-def note_lifetimes(t, value, sign):
-    size, first = sign * t.values[value, SIZE], t.values[value, EVENTS]
-    end = first + t.values[value, COUNT]
-    for i in range(first, end):
-        slot, kind = t.events[i] >> 2, t.events[i] & 3
+def note_lifetimes(t, events, first, last, end, size):
+    """Notes where the events from `first` up to `last` begin or end a lifetime. The value's list stops at `end`."""
+    for i in range(first, last):
+        slot, kind = events[i] >> 2, events[i] & 3
         if kind == WRITE:
             note_change(t, slot, size)
-        if i + 1 == end or t.events[i + 1] & 3 == WRITE:
+        if i + 1 == end or events[i + 1] & 3 == WRITE:
             note_change(t, slot + (kind != OVERWRITE), -size)
+
+
+@compiled
+def note_difference(t, value):
+    """Notes how the value's lifetimes differ from the accepted ones, passing over the events that both lists share."""
+    first, size = t.values[value, EVENTS], t.values[value, SIZE]
+    end, old_end = first + t.values[value, COUNT], first + t.values[value, ACCEPTED_COUNT]
+    last, old_last = end, old_end
+    while min(last, old_last) > first and t.events[last - 1] == t.accepted[old_last - 1]:
+        last, old_last = last - 1, old_last - 1
+    while first + 1 < min(last, old_last) and t.events[first] == t.accepted[first]:
+        if t.events[first + 1] != t.accepted[first + 1]:
+            break
+        first += 1
+    note_lifetimes(t, t.accepted, first, old_last, old_end, -size)
+    note_lifetimes(t, t.events, first, last, end, size)
+
+
+@compiled
+def accept_events(t, value):
+    t.values[value, ACCEPTED_COUNT] = t.values[value, COUNT]
+    for i in range(t.values[value, EVENTS], t.values[value, EVENTS] + t.values[value, COUNT]):
+        t.accepted[i] = t.events[i]
 
 
 @compiled
@@ -109,10 +133,6 @@ def edit(t, slot, recipe):
             t.values[value, TOUCHED] = 1
             t.touched[t.counters[TOUCHES]] = value
             t.counters[TOUCHES] += 1
-            note_lifetimes(t, value, BEFORE)
-    workspace = t.recipes[r, WORKSPACE] * (1 if recipe != EMPTY else -1)
-    note_change(t, slot, workspace)
-    note_change(t, slot + 1, -workspace)
     n = t.counters[EDITS]
     t.edits[n, 0], t.edits[n, 1], t.edits[n, 2] = slot, t.slots[slot], recipe
     t.counters[EDITS] += 1
@@ -130,9 +150,14 @@ def added_seconds(t):
 
 @compiled
 def settle_changes(t):
-    """Notes the touched values' new lifetimes, and sorts the changes by slot. False if there are too many."""
+    """Lists the edit's changes to memory, by slot. False if there are too many."""
+    for n in range(t.counters[EDITS]):
+        slot, before, after = t.edits[n, 0], t.edits[n, 1], t.edits[n, 2]
+        workspace = t.recipes[after, WORKSPACE] if after != EMPTY else -t.recipes[before, WORKSPACE]
+        note_change(t, slot, workspace)
+        note_change(t, slot + 1, -workspace)
     for n in range(t.counters[TOUCHES]):
-        note_lifetimes(t, t.touched[n], AFTER)
+        note_difference(t, t.touched[n])
     count = 0
     for n in range(t.counters[CHANGES]):
         slot, amount = t.changes[n, 0], t.changes[n, 1]
@@ -186,13 +211,20 @@ def commit(t):
                 t.memory[slot] += level * (start <= slot < end)
                 tallest = max(tallest, t.memory[slot])
             t.tallest[block] = tallest
+    for n in range(t.counters[TOUCHES]):
+        accept_events(t, t.touched[n])
     forget(t)
 
 
 @compiled
 def undo(t):
     for n in range(t.counters[EDITS] - 1, -1, -1):
-        set_slot(t, t.edits[n, 0], t.edits[n, 1])
+        t.slots[t.edits[n, 0]] = t.edits[n, 1]
+    for n in range(t.counters[TOUCHES]):
+        value = t.touched[n]
+        t.values[value, COUNT] = t.values[value, ACCEPTED_COUNT]
+        for i in range(t.values[value, EVENTS], t.values[value, EVENTS] + t.values[value, COUNT]):
+            t.events[i] = t.accepted[i]
     forget(t)
 
 
@@ -224,7 +256,10 @@ def lay_out(t, steps):
         t.memory[slot] += t.recipes[recipe, WORKSPACE]
         t.memory[slot + 1] -= t.recipes[recipe, WORKSPACE]
     for value in range(len(t.values)):
-        note_lifetimes(t, value, AFTER)
+        accept_events(t, value)
+        first = t.values[value, EVENTS]
+        end = first + t.values[value, COUNT]
+        note_lifetimes(t, t.events, first, end, end, t.values[value, SIZE])
         for n in range(t.counters[CHANGES]):
             t.memory[t.changes[n, 0]] += t.changes[n, 1]
         t.counters[CHANGES] = 0
@@ -242,8 +277,8 @@ def new_timeline(
     shapes = {
         **dict.fromkeys(["slots", "parts", "memory"], blocks * BLOCK),
         **dict.fromkeys(["lift", "tallest"], blocks),
+        **dict.fromkeys(["events", "accepted"], events),
         **{
-            "events": events,
             "culprits": 100,
             "edits": (MOST_EDITS, 3),
             "touched": MOST_TOUCHES,
@@ -251,8 +286,10 @@ def new_timeline(
         },
     }
     scratch = {name: numpy.empty(shape, numpy.int64) for name, shape in shapes.items()}
+    state = numpy.zeros((len(values), ACCEPTED_COUNT + 1), numpy.int64)
+    state[:, :EVENTS] = values[:, :EVENTS]
     t = Timeline(
-        recipes, values, lists, seconds, prices=numpy.ones(blocks), counters=numpy.zeros(3, numpy.int64), **scratch
+        recipes, state, lists, seconds, prices=numpy.ones(blocks), counters=numpy.zeros(3, numpy.int64), **scratch
     )
     lay_out(t, steps)
     return t
