@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gradckpt.exporting.api import export
     from gradckpt.profiling.api import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["GradckptError", "compile", "export", "profile"]
 
 # Importing torch takes seconds, which `gradckpt --help` must not pay.

@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from gradckpt import graph as g
 from gradckpt.emit.autograd import emit_autograd
-from gradckpt.emit.kernels import measure_recipe
+from gradckpt.emit.kernels import compile_recipes, measure_recipe
 from gradckpt.emit.module import emit_module
 from gradckpt.emit.scheduled import emit_scheduled
 from gradckpt.errors import GradckptError
@@ -70,10 +70,9 @@ class Planner:
             after_pass(rewrite.__name__, graph)
         for named in [graph, *([self.forward.graph] if self.forward else [])]:
             name_nodes(named, self.leaf_modules)
-        measure = partial(measure_recipe, trace.prober)
-        self._problem = partial(
-            Problem, graph, cuts, trace.device, options.reserve, bool(self.forward), self.fused, hardware, measure
-        )
+        measure, prepare = partial(measure_recipe, trace.prober), partial(compile_recipes, trace.prober)
+        setting = trace.device, options.reserve, bool(self.forward), self.fused, hardware
+        self._problem = partial(Problem, graph, cuts, *setting, measure, prepare)
         self.problem, self._has_searched = self._problem(), False
         self.eager_seconds = Expander(self.problem).keep_all().seconds
 

@@ -1,5 +1,6 @@
 """Every private torch API that gradckpt calls. A new torch release is checked against this file first."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -159,6 +160,11 @@ def cpu_allocations() -> Iterator[list[int]]:
         changes += [event.cpu_memory_usage() for event in events]
 
 
+def call_on_fakes(function: Callable, examples: Sequence[torch.Tensor]) -> Any:
+    with without_dispatch_modes(), torch.no_grad(), FakeTensorMode() as mode:
+        return function(*(mode.from_tensor(example) for example in examples))
+
+
 def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) -> Callable:
     """Compiles `function` for exactly these shapes. Unlike torch.compile, the result checks no guards."""
     import torch._inductor
@@ -168,12 +174,30 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
         "layout_optimization": False,
         "comprehensive_padding": False,
         "size_asserts": False,
+        "cpp_wrapper": False,  # it runs kernels while it compiles
         # A replay then rounds as the first pass did, however the two were grouped into kernels.
         "emulate_precision_casts": True,
     }
     with without_dispatch_modes(), torch.no_grad():
         inputs: list[Any] = [example.detach() for example in examples]
         return torch._inductor.compile(make_fx(function, tracing_mode="fake")(*inputs), inputs, options)
+
+
+@contextmanager
+def building_in_the_background() -> Iterator[None]:
+    """Inductor waits for each graph's compiler processes in turn. Here it waits for all of them at the end."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    wait, thread = AsyncCompile.wait, threading.current_thread()
+    waiting: list[tuple] = []
+
+    def defer(*args: Any) -> None:
+        return waiting.append(args) if threading.current_thread() is thread else wait(*args)
+
+    with mock.patch.object(AsyncCompile, "wait", defer):
+        yield
+    for args in waiting:
+        wait(*args)
 
 
 def inductor_backend(activation_memory_budget: float) -> Callable:

@@ -28,7 +28,9 @@ _KEY = ("in_channels", "out_channels", "kernel", "stride", "in_size")
 
 def measured_cost(op, table):
     """The seconds and workspace of a convolution or of half its backward."""
-    if op.target in ops.CONVOLUTIONS:
+    if op.target in ops.CONVOLUTIONS and op.args[6]:
+        kind, x, weight, stride = "input_grad", op, op.args[1], op.args[3]
+    elif op.target in ops.CONVOLUTIONS:
         kind, (x, weight), stride = "conv", op.args[:2], op.args[3]
     else:
         kind, (x, weight), stride = "input_grad" if op.args[10][0] else "weight_grad", op.args[1:3], op.args[4]
@@ -50,8 +52,7 @@ def main(budgets: Annotated[list[str], typer.Argument()], verbose: bool = False)
             if time_model.flops(op) and "convolution" in ops.name_of(op.target):
                 seconds, workspace = measured_cost(op, table)
                 recipe.seconds += seconds - time_model.op_seconds(time_model.CUDA, op)
-                stand_in = g.nbytes(op.args[1]) * (g.root(op.args[1]) is g.root(op.args[0]) and not recipe.tiling)
-                recipe.workspace += stand_in + workspace // (recipe.tiling.count if recipe.tiling else 1)
+                recipe.workspace += workspace // (recipe.tiling.count if recipe.tiling else 1)
     print(f"eager: {planner.eager_peak / 2**20:.0f} MiB predicted, {MEASURED_EAGER_MIB} MiB measured")
     for text in budgets:
         budget = parse_budget(text)

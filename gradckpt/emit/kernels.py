@@ -1,17 +1,20 @@
 """Writes a recipe as a function of its own, and measures it by running that text."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
-from gradckpt import ops, runtime
+from gradckpt import ops, runtime, torch_private
 from gradckpt.emit import spelling
 from gradckpt.measure.probe import Prober, leaves, same_bits
-from gradckpt.plan.recipes import Recipe, arguments_of
-from gradckpt.runtime.kernel import Kernel, intercepting_fused_kernels
+from gradckpt.plan.recipes import Recipe, Use, arguments_of
+from gradckpt.runtime.kernel import compile_together
 from gradckpt.runtime.module import execute
 
 _PRELUDE = f"import torch\nfrom gradckpt.runtime import {', '.join(runtime.__all__)}\naten = torch.ops.aten\n"
@@ -85,32 +88,45 @@ class KernelTable:
         return [text.replace(_NAME, name, 1) for text, name in self._names.items()]
 
 
-def measure_recipe(prober: Prober, recipe: Recipe) -> bool:
-    """Sets the recipe's workspace. False if it cannot run, or gives other bits or another layout than its plain ops."""
+def _loaded(text: str) -> Callable:
+    return execute(_PRELUDE + text)[_NAME]
+
+
+def _options(recipe: Recipe, in_place: bool) -> dict[str, int]:
+    return {"into": arguments_of(recipe.members).index(recipe.overwrites)} if in_place else {}  # type: ignore[arg-type]
+
+
+def compile_recipes(prober: Prober, uses: Sequence[Use]) -> None:
+    if prober.gave_up or not uses:
+        return
+
+    def call(recipe: Recipe, in_place: bool) -> None:
+        args = [g.spec(argument).empty() for argument in arguments_of(recipe.members)]
+        _loaded(definition(recipe))(*args, **_options(recipe, in_place))
+
+    # A kernel that fails here fails again when it is measured, and is then withdrawn on its own.
+    with suppress(RuntimeError), torch.no_grad(), torch_private.without_autocast():
+        compile_together(partial(call, *use) for use in uses)
+
+
+def measure_recipe(prober: Prober, recipe: Recipe, in_place: bool = False) -> int | None:
+    """The recipe's workspace. None if it cannot run, or gives other bits or another layout than its plain ops."""
     arguments = arguments_of(recipe.members)
     if any(g.spec(argument) is None for argument in arguments):
-        return True  # it takes a number that is known only at run time
+        return recipe.workspace  # it takes a number that is known only at run time
     text = definition(recipe)
-    options = {"into": arguments.index(recipe.overwrites)} if recipe.is_kernel and recipe.overwrites else {}
+    kernel: Any = cache(partial(_loaded, text))
     own_check = None if recipe.is_kernel else recipe.members[-1].meta.get("check")
-    loaded: list[Any] = []
-
-    def run(*args: Any, **options: Any) -> Any:
-        loaded[:] = loaded or [execute(_PRELUDE + text)[_NAME]]
-        return loaded[0](*args, **options)
 
     def tiles_agree(fresh: Callable, results: list) -> bool:
-        if recipe.fused:
-            results.clear()
-            with intercepting_fused_kernels(Kernel.plain):
-                results += leaves(run(*fresh()[0]))
-        return all(map(same_bits, results, leaves(loaded[0].body(*fresh()[0]))))
+        return all(map(same_bits, results, leaves(kernel().body(*fresh()[0]))))
 
     expected = [g.spec(value) for value in returned(recipe)]
     name = f"{ops.name_of(recipe.members[-1].target)}\n{text}\n{own_check and own_check.args}"
-    check = tiles_agree if recipe.tiling else own_check
-    measured = prober.measure(name, run, ([g.spec(argument) for argument in arguments], options), expected, check)
-    if measured.results is not None:
-        recipe.workspace = measured.workspace
+    check = None if recipe.fused else tiles_agree if recipe.tiling else own_check
+    specs = [g.spec(argument) for argument in arguments], _options(recipe, in_place)
+    measured = prober.measure(name, lambda *args, **options: kernel()(*args, **options), specs, expected, check)
     optional = recipe.is_kernel or g.is_alternative(recipe.members[-1])
-    return not optional or (measured.agrees and measured.results in (None, expected))
+    if optional and not (measured.agrees and measured.results in (None, expected)):
+        return None
+    return recipe.workspace if measured.results is None else measured.workspace

@@ -3,23 +3,16 @@
 Otherwise it is copied to the layout that it was traced with, which can change the order of a sum.
 """
 
-import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
-from gradckpt import ops
 from gradckpt.ops import aten
 from gradckpt.plan.schedule import Plan
+from gradckpt.rewrite.layouts import passes_layout_on
 from gradckpt.runtime.primitives import stand_in
 
 # Its results take their layout from the forward's tensors.
 _END_OF_INFLUENCE = (aten.convolution_backward.default,)
-
-
-def _passes_layout_on(op: Node) -> bool:
-    is_upsampling = ops.name_of(op.target).startswith("upsample_")
-    others = (aten._to_copy.default, aten.native_batch_norm_backward.default, aten.sum.dim_IntList)
-    return is_upsampling or ops.has_tag(op.target, torch.Tag.pointwise) or op.target in others
 
 
 def takes_any_layout(plan: Plan, seed: Node) -> bool:
@@ -31,7 +24,7 @@ def takes_any_layout(plan: Plan, seed: Node) -> bool:
                 continue
             if step.fused or any(map(g.is_view, arguments)):
                 return False
-            if _passes_layout_on(op) and not g.updates(op):
+            if passes_layout_on(op):
                 influenced.update(map(g.root, g.results(op)))
             elif op.target not in _END_OF_INFLUENCE:
                 return False

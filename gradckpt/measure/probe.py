@@ -67,6 +67,8 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
 class Prober:
     """Measures on `device`, or recalls an earlier measurement."""
 
+    gave_up = False  # and runs nothing
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.cache = cache_for(device)
@@ -156,6 +158,8 @@ class Prober:
 
 class Estimator(Prober):
     """Runs nothing: layouts are torch's predictions and workspaces are zero. For sizes that cannot be run."""
+
+    gave_up = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -16,6 +16,7 @@ from gradckpt.plan.recipes import Recipe, arguments_of, outputs_of
 from gradckpt.runtime import primitives
 
 _LONGEST = 12
+_SMALLER_CALLS = 1.1  # how much slower a library call is by tiles
 _UNPACKERS = (primitives.unpack_bits, primitives.unpack_pool_indices)
 _FROM_PACKED = (*_UNPACKERS, primitives.relu_backward_from_bits)
 # Slow unless fused: in a fused plan they never run on their own.
@@ -85,7 +86,7 @@ class Chains:
 
     def fused_recipe(self, members: list[Node], outputs: list[Node]) -> Recipe:
         passes = 2 if any(op.target in _TWO_PASSES for op in members) else 1
-        moved = passes * traffic(arguments_of(members)) + traffic(outputs)
+        moved = _fused_traffic(members, []) + traffic(outputs)
         seconds = time_model.seconds(self.hardware, members, moved, launches=2 * passes)
         return _recipe(members, outputs, fused=True, seconds=seconds)
 
@@ -101,23 +102,26 @@ class Chains:
     ) -> Iterator[Recipe]:
         arguments = arguments_of(members)
         touched = [node for op in members for node in [*op.all_input_nodes, *g.results(op)]]
-        alone_and_lean = (
-            len(members) == 1 and not workspace(members[0]) and len(arguments) == len(members[0].all_input_nodes)
-        )
-        if max(map(g.nbytes, touched)) < self.smallest_tiled or alone_and_lean:
+        fused = {op for op in members if self.fused and is_fusible(op)}
+        apart = [op for op in members if op not in fused]
+        if max(map(g.nbytes, touched)) < self.smallest_tiled or (not apart and all(map(_is_elementwise, members))):
             return
-        fused = self.fused and any(map(is_fusible, members))
-        inner = [
-            sum(g.nbytes(n) for n in [*op.all_input_nodes, *g.results(op)] if n not in arguments) for op in members
-        ]
-        estimate = max(size + workspace(op) for size, op in zip(inner, members)) // cut.count
-        heavy = [op for op in members if flops(op) or not fused]
-        seconds = sum(time_model.op_seconds(self.hardware, op) for op in heavy)
-        # Each tile's result is copied into place, and what is not sliced is read once for each tile.
-        moved = 2 * traffic(outputs) + (cut.count - 1) * traffic(arg for arg in arguments if arg not in cut.dims)
-        moved += traffic(arg for arg in arguments if arg in cut.dims) * (fused or cut.label != "batch")
-        seconds = 1.1 * seconds + time_model.seconds(self.hardware, [], moved, cut.count * (len(heavy) + 2))
-        yield _recipe(members, outputs, tiling=cut, fused=fused, seconds=seconds, workspace=estimate)
+        estimate = _tile_workspace(members, outputs, cut, fused, workspace)
+        works_in_place = flops(members[0]) and any(
+            g.spec(arg) == g.spec(outputs[0]) for arg in cut.dims if arg in arguments
+        )
+        if len(members) == 1 and estimate >= workspace(members[0]) and not works_in_place:
+            return
+        seconds = _SMALLER_CALLS * sum(time_model.op_seconds(self.hardware, op) for op in apart)
+        # What is not sliced is read once for each tile, and a slice of channels is copied.
+        moved = (cut.count - 1) * traffic(arg for arg in arguments if arg not in cut.dims)
+        moved += traffic(arg for arg in arguments if cut.dims.get(arg))
+        copied = {value for op in apart for value in outputs_of(op)}
+        moved += traffic(outputs) + traffic(value for value in outputs if value in copied)
+        moved += _fused_traffic([op for op in members if op in fused], apart)
+        launches = cut.count * (len(apart) + (1 if fused else 2))
+        seconds += time_model.seconds(self.hardware, [], moved, launches)
+        yield _recipe(members, outputs, tiling=cut, fused=self.fused, seconds=seconds, workspace=estimate)
 
     def _grow(
         self, last: Node, admits: Callable[[Node], bool], tiled: bool, packed: bool, recomputed: bool
@@ -176,6 +180,38 @@ class Chains:
         return len(large) == 1 and g.spec(large[0]).numel == g.spec(value).numel
 
 
+def _is_elementwise(op: Node) -> bool:
+    return ops.has_tag(op.target, torch.Tag.pointwise) or op.target in (*FUSED_ALONE, aten._to_copy.default)
+
+
+def _tile_workspace(
+    members: list[Node], outputs: list[Node], cut: tiling.Tiling, fused: set[Node], workspace: Callable[[Node], int]
+) -> int:
+    """An estimate, from the ops' own workspaces and what is alive between them."""
+    arguments = arguments_of(members)
+    copies = sum(g.nbytes(arg) for arg in arguments if cut.dims.get(arg))
+    last_reader = {value: op for op in members for value in g.inputs(op)}
+    for_library = {value for op in members if op not in fused for value in g.inputs(op)}
+    alive: set[Node] = set()
+    peak = 0
+    for op in members:
+        alive.update(value for value in outputs_of(op) if op not in fused or value in for_library)
+        own = 0 if op in fused else workspace(op)
+        # Libraries copy their arguments to other layouts, and an argument that is not sliced is copied whole.
+        whole = min(own, sum(g.nbytes(arg) for arg in op.all_input_nodes if arg not in cut.dims))
+        peak = max(peak, whole + (own - whole + copies + sum(map(g.nbytes, alive))) // cut.count)
+        if not fused:
+            alive -= {value for value in g.inputs(op) if last_reader[value] is op and value not in outputs}
+    return peak
+
+
+def _fused_traffic(fused: list[Node], others: list[Node]) -> int:
+    """The bytes that `fused` read, and write for `others`."""
+    passes = 2 if any(op.target in _TWO_PASSES for op in fused) else 1
+    made = {value for op in fused for value in outputs_of(op)}
+    return passes * traffic(arguments_of(fused)) + traffic(made & {value for op in others for value in g.inputs(op)})
+
+
 def _is_reachable(arg: Node, tiled: bool) -> bool:
     """Whether the views between `arg` and its value can be taken inside a kernel."""
     while g.is_view(arg):
@@ -187,4 +223,4 @@ def _is_reachable(arg: Node, tiled: bool) -> bool:
 
 def _recipe(members: list[Node], outputs: list[Node], **fields: object) -> Recipe:
     inputs = tuple(dict.fromkeys(map(g.root, arguments_of(members))))
-    return Recipe(tuple(members), inputs, tuple(outputs), measured=False, **fields)  # type: ignore[arg-type]
+    return Recipe(tuple(members), inputs, tuple(outputs), **fields)  # type: ignore[arg-type]

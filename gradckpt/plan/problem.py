@@ -13,7 +13,7 @@ from gradckpt.measure import time_model
 from gradckpt.measure.memory import allocated_bytes
 from gradckpt.ops import aten
 from gradckpt.plan.chains import FUSED_ALONE, Chains
-from gradckpt.plan.recipes import Recipe, outputs_of, with_overwrites
+from gradckpt.plan.recipes import Recipe, Use, outputs_of, with_overwrites
 from gradckpt.runtime import primitives
 
 # Cross-entropy holds its log-probabilities, their gradient and the logits' gradient at once.
@@ -32,8 +32,9 @@ class Problem:
     by_autograd: bool = False
     fused: bool = False
     hardware: time_model.Hardware | None = None
-    # Sets a recipe's real workspace, and says whether the recipe gives the right result.
-    measure: Callable[[Recipe], bool] = lambda recipe: True
+    # A recipe's real workspace, or None if it gives the wrong result.
+    measure: Callable[[Recipe, bool], int | None] = lambda recipe, in_place: recipe.workspace
+    prepare: Callable[[list[Use]], None] = lambda uses: None  # before these fused kernels are measured
     padded: bool = True  # with the most that the allocator may add to each tensor
     recipes: list[Recipe] = field(default_factory=list, init=False)
 
@@ -112,6 +113,8 @@ class Problem:
         largest = max((self.size(value) for op in all_ops for value in outputs_of(op)), default=0)
         chains = Chains(self.costs, alternatives, self.protected, self.fused, max(_SMALLEST_TILED, largest // 16))
         for op in all_ops:
+            if op.meta.get("unless") in self.plain:
+                continue
             is_plain_call = all(map(g.spec, op.all_input_nodes)) and all(map(g.external, g.updates(op)))
             if self.fused and op.target in FUSED_ALONE and is_plain_call:
                 recipe = chains.fused_recipe([op], outputs_of(op))
@@ -121,8 +124,10 @@ class Problem:
                 recipe.seconds = time_model.op_seconds(self.costs, op) * (1.001 if g.is_alternative(op) else 1)
                 recipe.workspace = op.meta.get("workspace", 0)
                 is_known = "workspace" in op.meta or op.target is primitives.filled or g.is_pinned(op) or g.updates(op)
-                if not is_known and not self.measure(recipe):
-                    continue
+                if not is_known:
+                    if (workspace := self.measure(recipe, False)) is None:
+                        continue
+                    recipe.workspace = workspace
             recipe.pinned = g.is_pinned(op)
             self.plain[op] = self._offer(recipe)[0]
             if g.is_alternative(op):

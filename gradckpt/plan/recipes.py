@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -25,7 +26,8 @@ class Recipe:
     overwrites: Node | None = None  # the argument whose memory the first output takes, if nothing needs it later
     seconds: float = 0.0
     workspace: int = 0
-    measured: bool = True  # or else the workspace is an estimate, and the recipe may yet be refused
+    # Whether it overwrote, in each measurement so far. With none, a kernel's workspace is an estimate.
+    measured: tuple[bool, ...] = ()
     pinned: bool = False
     # The first and last part of the step in which it may run. The parts are the segments' forwards, then backwards.
     parts: tuple[int, int] = (0, 0)
@@ -45,6 +47,11 @@ class Recipe:
         tiled = f"/{self.tiling.label}" if self.tiling else ""
         into = f">{self.overwritten.meta['name']}" if self.overwritten else ""
         return names + tiled + "/fused" * self.fused + into
+
+
+class Use(NamedTuple):
+    recipe: Recipe
+    in_place: bool
 
 
 def outputs_of(op: Node) -> list[Node]:

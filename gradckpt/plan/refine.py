@@ -14,7 +14,7 @@ from gradckpt.plan import timeline as columns
 from gradckpt.plan.moves import anneal_round, tidy_round
 from gradckpt.plan.problem import Problem
 from gradckpt.plan.recipes import Recipe
-from gradckpt.plan.schedule import Plan, are_twins, without_unused
+from gradckpt.plan.schedule import Plan, are_twins, overwriting_what_dies, without_unused
 from gradckpt.plan.timeline import BLOCK, EMPTY, Timeline, new_timeline, steps_in
 
 _MOVES_PER_OP, _MOST_MOVES = 3000, 12_000_000
@@ -93,7 +93,7 @@ class Refiner:
             timeline = self.timeline(steps)
             tidy_round(timeline, rng, budget, self.problem.segments)
             steps = steps_in(timeline.slots)
-        return Plan(self.problem, without_unused([self.all_recipes[index] for index in steps]))
+        return overwriting_what_dies(Plan(self.problem, without_unused([self.all_recipes[index] for index in steps])))
 
     def timeline(self, steps: numpy.ndarray) -> Timeline:
         return new_timeline(self.recipes, self.values, self.lists, self.seconds, steps)

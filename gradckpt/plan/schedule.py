@@ -17,7 +17,7 @@ from gradckpt import graph as g
 from gradckpt.measure.memory import allocated_bytes
 from gradckpt.measure.time_model import flops
 from gradckpt.plan.problem import Problem
-from gradckpt.plan.recipes import Recipe
+from gradckpt.plan.recipes import Recipe, Use
 
 # Segments in order. A nested list is a checkpoint: it runs again, as that list says, when backward reaches it.
 Nesting: TypeAlias = list["int | Nesting"]
@@ -56,6 +56,12 @@ class Plan:
         for life in self.lifetimes:
             freed[life.last].append(life.value)
         return freed
+
+    @property
+    def unmeasured(self) -> list[Use]:
+        """The kernels whose workspace is an estimate, and which may yet be refused."""
+        uses = (Use(step, step.overwritten in freed) for step, freed in zip(self.steps, self.freed) if step.is_kernel)
+        return [use for use in dict.fromkeys(uses) if use.in_place not in use.recipe.measured]
 
     @property
     def memory(self) -> numpy.ndarray:
@@ -142,7 +148,7 @@ class Expander:
         held: defaultdict[int, list[Node]] = defaultdict(list)
         backward = list(self._backward(nesting, held))
         steps = [step for part in range(problem.segments) for step in self._part(part, held)] + backward
-        return _overwriting_what_dies(
+        return overwriting_what_dies(
             Plan(problem, without_unused(steps, problem.gradients), nesting, self._overhead(nesting))
         )
 
@@ -179,11 +185,11 @@ class Expander:
             yield from self._backward(item, held)
 
 
-def _overwriting_what_dies(plan: Plan) -> Plan:
-    """Where an op could overwrite either of two arguments, picks the one that is free."""
+def overwriting_what_dies(plan: Plan) -> Plan:
+    """Where an op could overwrite either of two arguments, picks the first that is free."""
     steps = list(plan.steps)
     for index, (step, freed) in enumerate(zip(plan.steps, plan.freed)):
-        if step.overwritten and step.overwritten not in freed:
+        if step.overwritten and (step.overwritten not in freed or not step.measured):
             twins = (other for other in plan.problem.producers[step.outputs[0]] if are_twins(other, step))
             steps[index] = next((other for other in twins if other.overwritten in freed), step)
     return plan if steps == plan.steps else Plan(plan.problem, steps, plan.nesting, plan.overhead)
@@ -215,7 +221,7 @@ def from_keys(problem: Problem, keys: Iterable[str]) -> Plan:
         for name in key.split("/")[0].split(">")[0].split("+"):
             if name in plain:
                 add(plain[name])
-    return _overwriting_what_dies(Plan(problem, without_unused(steps)))
+    return overwriting_what_dies(Plan(problem, without_unused(steps)))
 
 
 def runs_each_pinned_op_in_turn(plan: Plan) -> bool:

@@ -32,7 +32,7 @@ class Search:
         """The fastest plan found within `budget`, or else the leanest. All of its recipes are measured."""
         plan = self._attempt(budget, start, effort)
         for round_ in reversed(range(_MEASURING_ROUNDS)):
-            if all(step.measured for step in plan.steps):
+            if not plan.unmeasured:
                 break
             estimated, plan, self._refiner = plan.peak, confirmed(plan), None
             if plan.peak <= max(budget, estimated):
@@ -111,16 +111,20 @@ def _suspects(recipe: Recipe) -> set[tuple]:
 def confirmed(plan: Plan) -> Plan:
     """Measures the kernels that the plan uses. One that does not give the right bits gives way to its plain ops."""
     problem = plan.problem
-    while unmeasured := [step for step in dict.fromkeys(plan.steps) if not step.measured]:
+    while unmeasured := plan.unmeasured:
+        problem.prepare([use for use in unmeasured if use.recipe.fused])
         refused: set[tuple] = set()
-        for step in unmeasured:
-            if refused.isdisjoint(_suspects(step)) and not problem.measure(step):
-                refused |= _suspects(step)
-        for step in unmeasured:
-            step.measured = True
-        workspaces = {_likeness(step): step.workspace for step in unmeasured}
+        for step, in_place in unmeasured:
+            if refused.isdisjoint(_suspects(step)):
+                workspace = problem.measure(step, in_place)
+                if workspace is None:
+                    refused |= _suspects(step)
+                else:
+                    step.workspace = max(workspace, step.workspace if step.measured else 0)
+            step.measured += (in_place,)
+        workspaces = {_likeness(step): step.workspace for step, _ in unmeasured}
         for recipe in problem.recipes:
-            if not recipe.measured:
+            if recipe.is_kernel and not recipe.measured:
                 recipe.workspace = workspaces.get(_likeness(recipe), recipe.workspace)
         if refused:
             essential = set(problem.plain.values())

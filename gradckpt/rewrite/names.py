@@ -29,7 +29,8 @@ def name_nodes(graph: Graph, leaf_modules: set[str]) -> None:
     namer = _Namer(graph, leaf_modules)
     named = [node for node in graph.nodes if node.op != "output" and not g.is_view(node)]
     for node in sorted(named, key=lambda node: g.is_alternative(g.producer(node))):
-        node.meta["name"] = namer.unique(namer.describe(node))
+        better = node.meta.get("unless")
+        node.meta["name"] = better.meta["name"] if better else namer.unique(namer.describe(node))
 
 
 class _Namer:

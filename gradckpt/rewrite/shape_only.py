@@ -54,13 +54,16 @@ def drop_unread_arguments(graph: Graph) -> None:
     g.remove_unused(graph)
 
 
-def offer_stand_in(op: Node) -> None:
-    """Offers `op`, which reads only the shape of its second argument, with an empty tensor in that place."""
+def offer_stand_in(op: Node, unless: Node | None = None) -> None:
+    """Offers `op`, which reads only the shape of its second argument, with an empty tensor in that place.
+
+    `unless` is a better alternative, which takes this one's place, and its name, wherever it is admitted.
+    """
     gradient, unread = g.argument(op), g.spec(g.argument(op, 1))
     if unread.is_dense and unread.shape[0] == g.spec(gradient).shape[0] and unread.dtype == g.spec(gradient).dtype:
         args = (gradient, list(unread.shape[1:]), list(unread.order))
         empty = g.add_before(op, stand_in, args, unread, view=True)
-        other = g.add_after(op, op.target, (gradient, empty, *op.args[2:]), g.spec(op), optional=True)
+        other = g.add_after(op, op.target, (gradient, empty, *op.args[2:]), g.spec(op), optional=True, unless=unless)
         if isinstance(g.spec(op), Spec):
             other.meta["same_as"] = op
         else:

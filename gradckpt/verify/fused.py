@@ -14,8 +14,9 @@ from gradckpt import ops
 from gradckpt.errors import GradckptError
 from gradckpt.ops import aten
 from gradckpt.rewrite.batch_norm import as_native_backward, can_split
-from gradckpt.runtime.kernel import Kernel
+from gradckpt.runtime.kernel import Kernel, Places
 from gradckpt.runtime.primitives import batch_norm_apply, batch_norm_statistics
+from gradckpt.spec import Spec
 from gradckpt.torch_private import TorchDispatchMode
 
 # Where rounding lands on a tie or a threshold, an index or a mask bit differs outright.
@@ -47,21 +48,21 @@ def _roundoff(tensors: Sequence[Tensor]) -> float:
 
 
 class KernelChecker:
-    """Runs each kernel as its aten ops, and the first time that it meets a shape, fused as well."""
+    """Runs each kernel as its aten ops without tiles, and the first time that it meets a shape, fused as well."""
 
     def __init__(self) -> None:
         self.checked: set[tuple] = set()
 
-    def __call__(self, kernel: Kernel, args: Sequence[Tensor], into: int | None) -> list[Tensor]:
-        key = kernel, into, *((arg.shape, arg.stride(), arg.dtype) for arg in args)
+    def __call__(self, kernel: Kernel, args: Sequence[Tensor], places: Places) -> list[Tensor]:
+        key = kernel, places, *map(Spec.of, args)
         if key in self.checked:
-            return kernel.plain(args, into)
+            return kernel.plain(args, places)
         self.checked.add(key)
         # Running statistics are small, and are changed in place.
-        copied = [place for place, arg in enumerate(args) if place == into or (arg.dim() == 1 and arg.stride() == (1,))]
+        copied = [place for place, arg in enumerate(args) if place in places or arg.stride() == (1,)]
         copies = [arg.clone() if place in copied else arg for place, arg in enumerate(args)]
-        got = kernel.compiled(copies, into)
-        expected = kernel.plain(args, into)
+        got = kernel.compiled(copies, places)
+        expected = kernel.plain(args, places)
         roundoff = _roundoff([*args, *expected])
         pairs = [*zip(got, expected), *((copies[place], args[place]) for place in copied)]
         if not all(is_close(ours, theirs, roundoff) for ours, theirs in pairs):
