@@ -1,7 +1,11 @@
 """Every private torch API that gradckpt calls. A new torch release is checked against this file first."""
 
+import gc
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -41,7 +45,6 @@ OVERRIDABLE_MODULE_METHODS = (
 
 without_dispatch_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
-will_run = torch._C._will_engine_execute_node
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 next_autograd_number = torch.autograd._get_sequence_nr
 is_profiling = torch.autograd._profiler_enabled
@@ -84,8 +87,66 @@ def function_of(context: Any) -> Any:
     return getattr(context, "_forward_cls", None)
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def edge_of(tensor: Any) -> tuple[Any, int]:
+    """Where autograd delivers the gradient of a tensor or a GradientEdge, as `next_functions` spells it."""
+    return torch.autograd.graph._get_grad_fn_or_grad_acc(tensor), tensor.output_nr
+
+
+def gradient_hook_tables(tensor: Any) -> list[dict[int, Callable]]:
+    """The tables that hooks on `tensor` and on its node are in, or will be put in."""
+    tables = []
+    for register in (tensor.register_hook, tensor.grad_fn.register_prehook, tensor.grad_fn.register_hook):
+        with register(id) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
+
+
+def only_marks_time(hook: Any) -> bool:
+    """Whether `hook` is one by which FSDP or a module tracker learns that backward has come, whatever the gradient."""
+    if getattr(hook, "__module__", None) == "torch.autograd.graph":  # register_multi_grad_hook's wrapper
+        hook = inspect.getclosurevars(hook).nonlocals.get("fn")
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.startswith(("torch.distributed.", "torch.utils.module_tracker"))
+
+
+def is_requested(edge: tuple[Any, int]) -> bool:
+    """Whether `edge` may be among the `inputs` of the backward now running.
+
+    The engine does not tell an input from a node on the way to one, so this reads the arguments of the call.
+    """
+    if torch.autograd._is_checkpoint_valid():  # it was given none
+        return False
+    calls = _engine_inputs(sys._getframe())[:1]
+    if not calls:  # a device's nodes run on a thread of their own
+        with without_collection():  # which can deadlock `_current_frames` before Python 3.11.9
+            stacks = sys._current_frames()
+        calls = [inputs for frame in stacks.values() for inputs in _engine_inputs(frame)]
+    asked = (each for inputs in calls for each in inputs if getattr(each, "grad_fn", True))  # no output is a leaf
+    return not calls or edge in map(edge_of, asked)
+
+
+def _engine_inputs(frame: FrameType | None) -> list[Sequence]:
+    found = []
+    while frame:
+        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+            found.append(frame.f_locals["args"][3])
+        frame = frame.f_back
+    return found
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def running_autograd_number() -> int | None:

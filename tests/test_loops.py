@@ -308,17 +308,6 @@ def test_an_output_that_the_loss_ignores(backward):
     assert_loops_match(TwoHeads, loop, backward=backward)
 
 
-def test_asking_for_the_gradient_of_an_output_that_feeds_another_is_refused():
-    fast = gradckpt.compile(TwoHeads(), (images(),))
-    logits, _, pooled = fast(images())
-    with pytest.raises(gradckpt.GradckptError, match='backward="autograd"'):
-        torch.autograd.grad(logits.sum() + pooled.sum(), pooled)
-    logits, _, pooled = fast(images())
-    pooled.register_hook(lambda grad: 0.5 * grad)
-    with pytest.raises(gradckpt.GradckptError, match='backward="autograd"'):
-        logits.sum().backward()
-
-
 @both_forms
 def test_two_forwards_before_one_backward(backward):
     def loop(model):

@@ -70,18 +70,8 @@ class _Writer:
             lines += spelling.wrapped(f"{start}, trains=[", trains, "])") if trains else [f"{start})"]
         with_gradient = {seed.meta["index"] for seed in self.problem.seeds}
         constant = [index for index in range(len(self.outputs)) if index not in with_gradient]
-        inner = [index for index in sorted(with_gradient) if self._feeds_others(self.outputs[index])]
-        options = [f"{name}={indices}" for name, indices in [("constant", constant), ("inner", inner)] if indices]
-        return spelling.function(
-            "forward_(self, input_vars)", "", [*lines, f"return step.outputs({', '.join(options)})"]
-        )
-
-    def _feeds_others(self, output: Node) -> bool:
-        readers = (op for op in g.readers(g.root(output)) if g.is_op(op) and not g.is_alternative(op))
-        is_viewed = output is g.root(output) and any(
-            other is not output and g.root(other) is output for other in self.outputs
-        )
-        return len(self.problem.seeds) > 1 and (is_viewed or any(not op.meta["backward"] for op in readers))
+        ending = f"return step.outputs(constant={constant})" if constant else "return step.outputs()"
+        return spelling.function("forward_(self, input_vars)", "", [*lines, ending])
 
     def forward(self, segment: int) -> list[str]:
         body = _Body(self, segment, segment)

@@ -13,6 +13,7 @@ from gradckpt import torch_private
 from gradckpt.errors import GradckptError
 from gradckpt.measure.cache import kernel_settings
 from gradckpt.nested import SCALARS, Flattened
+from gradckpt.runtime.lineage import link
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -118,6 +119,8 @@ class Binding:
     results: Flattened  # the forward's result and the values that it stores, around dummy tensors
     result_sources: list[int]  # for each of those tensors, a position among the known ones or, after them, an output
     stores: list[Callable[[list[Any], Any], None]]
+    parents: dict[int, list[int]]  # for each output, the others that it is computed from, which come before it
+    written_back: dict[int, int]  # for each output that is an input's new value, that input's position
 
     def gather(self, inputs: list[torch.Tensor]) -> list[Any]:
         return inputs + self.slots.read() + self.constants
@@ -141,8 +144,9 @@ class Binding:
                 hint='set it before the forward call, or compile with backward="autograd"',
             )
 
-    def finish(self, known: list[Any], outputs: Sequence[torch.Tensor]) -> Any:
+    def finish(self, known: list[Any], outputs: list[torch.Tensor], is_scheduled: bool) -> Any:
         """Makes the forward's assignments, and returns its result."""
+        self._hand_over(known, outputs, is_scheduled)
         everything = [*known, *outputs]
         if not self.stores and isinstance(self.results.value[0], torch.Tensor):
             return everything[self.result_sources[0]]
@@ -150,6 +154,18 @@ class Binding:
         for store, value in zip(self.stores, stored):
             store(known, value)
         return result
+
+    def _hand_over(self, known: list[Any], outputs: list[torch.Tensor], is_scheduled: bool) -> None:
+        # In either form, the outputs are computed from a copy of an input that the model changes.
+        from_a_copy = any(parent in self.written_back for parents in self.parents.values() for parent in parents)
+        needs_links = from_a_copy or (is_scheduled and sum(output.requires_grad for output in outputs) > 1)
+        remedy = 'compile with backward="autograd" (--backward autograd)'
+        remedy = f"have the model leave its inputs unchanged (inplace=False), and {remedy}" if from_a_copy else remedy
+        for index, parents in self.parents.items():
+            if needs_links and outputs[index].requires_grad:
+                outputs[index] = link(outputs[index], [outputs[parent] for parent in parents], remedy)
+            if index in self.written_back:
+                outputs[index] = known[self.written_back[index]].copy_(outputs[index])
 
 
 def refuse_if_shared(written: torch.Tensor, tensors: Sequence[torch.Tensor], name: str) -> None:

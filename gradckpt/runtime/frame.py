@@ -5,7 +5,6 @@ through a frame, because autograd would hold on to them for the whole of a node'
 through autograd, so hooks and DDP see them segment by segment.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,28 +127,6 @@ class _Outputs(torch.autograd.Function):
         return None, None, torch.empty(0, device=ctx.device)
 
 
-class _AfterInner(torch.autograd.Function):
-    """Tells autograd that some outputs come from an inner one, so that asking for its gradient can be refused."""
-
-    @staticmethod
-    def forward(ctx: Any, inner: Sequence[Tensor], count: int, *outputs: Tensor) -> tuple:
-        ctx.inner, ctx.node = list(map(weakref.ref, inner)), inner[0].grad_fn
-        ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in outputs[:count])
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
-        inner = [reference() for reference in ctx.inner]
-        is_hooked = any(output is not None and torch_private.has_gradient_hooks(output) for output in inner)
-        if is_hooked or not torch_private.will_run(ctx.node.next_functions[0][0]):
-            raise GradckptError(
-                "a gradient hook or autograd.grad asks for the gradient of an output that other outputs are computed "
-                "from, inside the compiled module",
-                hint='compile with backward="autograd" (--backward autograd)',
-            )
-        return None, None, *gradients, *[None] * len(inner)
-
-
 class Step:
     """The driver's handle on one call of the model."""
 
@@ -163,12 +140,5 @@ class Step:
         self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
 
     def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = ()) -> list[Tensor]:
-        """Those at `constant` need no gradient, and those at `inner` are also used to compute others."""
-        outputs = list(_Outputs.apply(self._frame, constant, self._token))
-        outer = [index for index in range(len(outputs)) if index not in inner and index not in constant]
-        if inner and outer:
-            sources = [outputs[index] for index in inner]
-            linked = _AfterInner.apply(sources, len(outer), *(outputs[index] for index in outer), *sources)
-            for index, output in zip(outer, linked):
-                outputs[index] = output
-        return outputs
+        """Those at `constant` need no gradient. Files of 0.1.0 pass `inner`, which the trace now says more exactly."""
+        return list(_Outputs.apply(self._frame, constant, self._token))

@@ -28,10 +28,11 @@ class Variant:
 def run_program(program: Any, binding: Binding, known: list[Any]) -> Any:
     with torch_private.without_autocast():
         outputs = program.forward_([known[index] for index in binding.input_vars])
-    if binding.backward_guard.values and hasattr(program, "jojo_0_backward"):
+    is_scheduled = hasattr(program, "jojo_0_backward")
+    if is_scheduled and binding.backward_guard.values:
         for node in {output.grad_fn for output in outputs} - {None}:
             node.register_prehook(binding.check_before_backward)
-    return binding.finish(known, outputs)
+    return binding.finish(known, outputs, is_scheduled)
 
 
 class Variants:

@@ -18,6 +18,7 @@ from gradckpt.measure.probe import Estimator, Prober
 from gradckpt.nested import Flattened, name_tensors
 from gradckpt.ops import aten
 from gradckpt.runtime.binding import Binding, autocast_state, describe_tensors, refuse_if_shared, user_hooks
+from gradckpt.runtime.lineage import find_parents
 from gradckpt.runtime.module import running_originals
 from gradckpt.runtime.sync_batch_norm import Traceable
 from gradckpt.spec import Spec
@@ -91,10 +92,6 @@ def survey_calls(model: torch.nn.Module, args: Sequence, kwargs: dict | None) ->
 
 def _set_data(position: int, known: list[Any], value: torch.Tensor) -> None:
     known[position].data = value
-
-
-def _copy_into(position: int, known: list[Any], value: torch.Tensor) -> None:
-    known[position].copy_(value)
 
 
 class _Tracer:
@@ -171,16 +168,21 @@ class _Tracer:
         self._store_changed_tensors()
         self.results = Flattened((result, *(store.value for store in self.stores)))
         known = set(map(id, recorder.fakes.values()))
-        made = [t for t in self.results.tensors if isinstance(t, torch_private.FakeTensor) and id(t) not in known]
+        fresh = (t for t in self.results.tensors if isinstance(t, torch_private.FakeTensor) and id(t) not in known)
+        made = [*fresh, *(value for value, _ in self.written_back)]
         self.output_fakes = made
         self.outputs = [recorder.node_of(tensor) for tensor in made]
         self._record_backward()
+        # In eager the new value of an input is that very tensor.
+        eager = {id(value): recorder.fakes[id(real)] for value, real in self.written_back}
+        self.parents = find_parents([eager.get(id(tensor), tensor) for tensor in made])
 
     def _store_changed_tensors(self) -> None:
         """`buffer.data = ...`, and in-place changes to an input whose history autograd must rewrite."""
         recorder = self.recorder
         written = written_storages(recorder.graph)
         self.tensor_stores: list[tuple[Store, Any]] = []
+        self.written_back: list[tuple[torch.Tensor, Any]] = []
         for node, real in list(recorder.values.items()):
             fake = recorder.fakes[id(real)]
             if fake.requires_grad != real.requires_grad and real.is_leaf and fake.is_leaf:
@@ -193,6 +195,8 @@ class _Tracer:
                 node.meta["rebound"] = True
                 with recorder:
                     store = Store(node.meta["source"].name, fake.detach(), _set_data)  # type: ignore[arg-type]
+                self.stores.append(store)
+                self.tensor_stores.append((store, real))
             elif Spec.of(fake) != node.meta["val"]:
                 raise GradckptError(
                     f"the model reshapes `{node.meta['source'].name}` in place",
@@ -200,12 +204,8 @@ class _Tracer:
                 )
             elif not real.is_leaf and node.meta["storage"] in written:
                 with recorder:
-                    store = Store(node.meta["source"].name, fake.view_as(fake), _copy_into)  # type: ignore[arg-type]
+                    self.written_back.append((fake.view_as(fake), real))
                 _work_on_a_copy(node)
-            else:
-                continue
-            self.stores.append(store)
-            self.tensor_stores.append((store, real))
 
     def _record_backward(self) -> None:
         recorder = self.recorder
@@ -314,6 +314,8 @@ class _Tracer:
             results=Flattened(self.results.rebuild(torch.empty(0) for _ in returned)),
             result_sources=[first_output + made[id(t)] if id(t) in made else places[id(t)] for t in returned],
             stores=[store.apply for store in self.stores],
+            parents=self.parents,
+            written_back={made[id(value)]: places[id(real)] for value, real in self.written_back},
         )
 
 

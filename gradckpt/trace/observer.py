@@ -1,7 +1,6 @@
 """Sees each Python call of the step, through `sys.setprofile`."""
 
 import cProfile
-import gc
 import inspect
 import os
 import random
@@ -45,18 +44,16 @@ class Observer:
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        previous, collecting = sys.getprofile(), gc.isenabled()
-        gc.disable()  # or its callbacks and finalizers would pass for the model's code
-        sys.setprofile(self._on_event)
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
-            if isinstance(previous, cProfile.Profile):
-                previous.enable()
-            else:
-                sys.setprofile(previous if callable(previous) else None)
+        previous = sys.getprofile()
+        with torch_private.without_collection():  # or its callbacks and finalizers would pass for the model's code
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                if isinstance(previous, cProfile.Profile):
+                    previous.enable()
+                else:
+                    sys.setprofile(previous if callable(previous) else None)
         if self.refusal:
             raise self.refusal
 
