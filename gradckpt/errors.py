@@ -44,10 +44,15 @@ class GradckptError(RuntimeError):
 
 
 @cache
+def _own_folders() -> list[str]:
+    specs = filter(None, map(find_spec, ["torch", "gradckpt", "gradckpt_cli"]))
+    return [os.path.dirname(spec.origin or "") + os.sep for spec in specs]
+
+
+@cache
 def is_user_file(file: str) -> bool:
     """Whether `file` is the model's own code or a model library's, as opposed to Python's, torch's or ours."""
-    specs = filter(None, map(find_spec, ["torch", "gradckpt", "gradckpt_cli"]))
-    if file.startswith(("<frozen", *(os.path.dirname(spec.origin or "") + os.sep for spec in specs))):
+    if file.startswith(("<frozen", *_own_folders())):
         return False
     return "site-packages" in file or not file.startswith(sysconfig.get_path("stdlib") + os.sep)
 

@@ -20,6 +20,16 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
+def traces(monkeypatch):
+    """A list that grows whenever a compiled module traces its model again."""
+    from gradckpt.trace import trace_step
+
+    found = []
+    monkeypatch.setattr("gradckpt.specialise.trace_step", lambda *args: found.append(1) or trace_step(*args))
+    return found
+
+
+@pytest.fixture
 def searches(monkeypatch):
     """A list that grows whenever the compiler searches for a plan."""
     from gradckpt.planner import Planner

@@ -124,10 +124,7 @@ def test_a_backward_hook_that_records_is_refused():
 
 
 @both_forms
-def test_hooks_that_collect_features_get_real_tensors_on_every_step(backward, monkeypatch):
-    traces, trace_step = [], gradckpt.trace.trace_step
-    monkeypatch.setattr("gradckpt.specialise.trace_step", lambda *args: traces.append(1) or trace_step(*args))
-
+def test_hooks_that_collect_features_get_real_tensors_on_every_step(backward, traces):
     def loop(model):
         latest, shapes = {}, []
         model.blocks[0].register_forward_hook(lambda module, args, out: latest.update(first=out))

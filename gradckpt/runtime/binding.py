@@ -140,7 +140,7 @@ class Binding:
     def check_before_backward(self, gradients: Any) -> None:
         if not self.backward_guard.holds():
             raise GradckptError(
-                "a Python value that the model's backward reads was changed between forward and backward",
+                "a Python value or a file that the model's backward reads was changed between forward and backward",
                 hint='set it before the forward call, or compile with backward="autograd"',
             )
 

@@ -29,7 +29,7 @@ def run_program(program: Any, binding: Binding, known: list[Any]) -> Any:
     with torch_private.without_autocast():
         outputs = program.forward_([known[index] for index in binding.input_vars])
     is_scheduled = hasattr(program, "jojo_0_backward")
-    if is_scheduled and binding.backward_guard.values:
+    if is_scheduled and (binding.backward_guard.values or binding.backward_guard.checks):
         for node in {output.grad_fn for output in outputs} - {None}:
             node.register_prehook(binding.check_before_backward)
     return binding.finish(known, outputs, is_scheduled)

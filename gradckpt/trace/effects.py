@@ -15,7 +15,7 @@ from gradckpt import torch_private
 from gradckpt.errors import GradckptError, Origin
 from gradckpt.nested import Flattened
 from gradckpt.runtime.binding import Guard, Places
-from gradckpt.trace.holders import MISSING, Attributes, Cell, Holder, read, state_of, write
+from gradckpt.trace.holders import MISSING, Attributes, Cell, Environment, Holder, read, state_of, write
 from gradckpt.trace.recorder import draw
 from gradckpt.trace.state import Watcher
 
@@ -192,17 +192,19 @@ def build_guard(watcher: Watcher, overwritten: list[Cell], used: set[int]) -> tu
     guard.checks += [
         partial(_has_state, value, state) for value, state, _ in watcher.others if isinstance(value, readable)
     ]
+    guard.checks += [answer.holds for answer in watcher.answers.values()]
     return guard, slots
 
 
 def build_backward_guard(watcher: Watcher, overwritten: list[Cell]) -> Guard:
-    """The numbers that the model's own backward code read, which may yet change between forward and backward."""
-    guard = Guard()
+    """The numbers, variables and files that the model's own backward code read, which may yet change after forward."""
+    guard = Guard(checks=[answer.holds for answer in watcher.answers.values() if answer.in_backward])
     for found in _was_read(watcher, set(overwritten)):
-        is_number = isinstance(found, Cell) and isinstance(found.before, int | float) and found not in overwritten
-        if is_number and isinstance(found, Cell) and found.name in watcher.read_in_backward - {"training"}:
-            guard.places.add(found.holder, found.key)
-            guard.values.append(found.before)
+        if isinstance(found, Cell) and found.name in watcher.read_in_backward - {"training"}:
+            is_setting = isinstance(found.before, int | float) or isinstance(found.holder, Environment)
+            if is_setting and found not in overwritten:
+                guard.places.add(found.holder, found.key)
+                guard.values.append(found.before)
     return guard
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextvars
 import functools
+import os
 import random
 import sys
 import threading
@@ -42,6 +43,28 @@ class Attributes:
 
     def __len__(self) -> int:
         return len(vars(self.owner)) if isinstance(self.owner, type) else 0
+
+
+class Environment:
+    """`os.environ` as a holder: a variable that is not set is None, and an unchanged one is the same object."""
+
+    def __getitem__(self, name: str) -> str | None:
+        value = os.environ.get(name)
+        return value and sys.intern(value)
+
+    def __setitem__(self, name: str, value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def ask(question: Callable[[Any], Any], subject: Any) -> Any:
+    """The answer to a question about a file, or the kind of failure."""
+    try:
+        return question(subject)
+    except (OSError, ValueError, TypeError) as error:
+        return type(error)
 
 
 def read(holder: Any, key: Any) -> Any:
@@ -84,6 +107,19 @@ class Holder:
     @property
     def by_name(self) -> bool:
         return self.kind in ("module", "object", "namespace")
+
+
+@dataclass
+class Answer:
+    """What the step learned from outside the process's objects."""
+
+    question: Callable[[Any], Any]
+    subject: Any
+    before: Any
+    in_backward: bool
+
+    def holds(self) -> bool:
+        return ask(self.question, self.subject) == self.before
 
 
 def contents(container: Any) -> dict:

@@ -18,6 +18,7 @@ from gradckpt.nested import Flattened
 from gradckpt.trace.bytecode import names_in
 from gradckpt.trace.effects import dice_refusal
 from gradckpt.trace.functions import FunctionCall
+from gradckpt.trace.outside import Outside
 from gradckpt.trace.recorder import Recorder
 from gradckpt.trace.state import Watcher
 
@@ -39,13 +40,15 @@ class Observer:
         self.calls: list[FunctionCall] = []
         self.gradient_hook: Origin | None = None
         self.refusal: GradckptError | None = None
+        self._outside = Outside(recorder, watcher)
         self._function_frame: FrameType | None = None
         self._functions = {getattr(cls.forward, "__code__", None): cls for cls in _subclasses(torch.autograd.Function)}
 
     @contextmanager
     def observing(self) -> Iterator[None]:
         previous = sys.getprofile()
-        with torch_private.without_collection():  # or its callbacks and finalizers would pass for the model's code
+        # The collector's callbacks and finalizers would pass for the model's code.
+        with torch_private.without_collection(), self._outside.listening():
             sys.setprofile(self._on_event)
             try:
                 yield
@@ -54,12 +57,13 @@ class Observer:
                     previous.enable()
                 else:
                     sys.setprofile(previous if callable(previous) else None)
-        if self.refusal:
-            raise self.refusal
+        if refusal := self.refusal or self._outside.refusal:
+            raise refusal
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         code = frame.f_code
         if event == "call":
+            self._outside.on_call(frame)
             if is_user_file(code.co_filename) or frame.f_globals.get("__name__", "").startswith(_WATCHED_PACKAGES):
                 self.watcher.enter(frame, self.recorder.in_backward)
                 if "grad" in names_in(code).read and not self.recorder.in_backward:
@@ -75,6 +79,7 @@ class Observer:
             self._function_frame = None
             self.calls[-1].leave(self.recorder, arg)
         elif event == "c_call" and not self.refusal:
+            self._outside.on_builtin(frame, arg)
             self._on_builtin(arg, is_user_file(code.co_filename))
 
     def _on_builtin(self, function: Any, from_user: bool) -> None:

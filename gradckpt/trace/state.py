@@ -24,9 +24,12 @@ from gradckpt.nested import SCALARS, Flattened, slots_of
 from gradckpt.trace.bytecode import names_in
 from gradckpt.trace.holders import (
     MISSING,
+    Answer,
     Attributes,
     Cell,
+    Environment,
     Holder,
+    ask,
     contents,
     has_attributes_to_watch,
     is_plain,
@@ -51,13 +54,16 @@ class Watcher:
         self.others: list[tuple[Any, Any, str]] = []  # arrays, sets and generators, each with a copy of its state
         self.iterators: list[str] = []
         self.read_in_backward: set[str] = set()
+        self.environment = Holder(Environment(), "", {}, "namespace")
+        self.holders[id(self.environment)] = self.environment
+        self.answers: dict[tuple, Answer] = {}  # about files, and the environment as a whole
         self._caches: list[tuple[Any, Any, str]] = []
         self._dynamic_names: set[str] = set()
         self._waiting: defaultdict[str, list[Holder]] = defaultdict(list)
         self._codes: set[types.CodeType] = set()
         self._followed: dict[int, tuple[Any, list[Holder]]] = {}
         self._unopened: deque[tuple[Holder, Any]] = deque()
-        self.roots = list(self._follow(model, ""))
+        self.roots = [self.environment, *self._follow(model, "")]
         self._open_all()
 
     def follow(self, value: Any, path: str) -> None:
@@ -92,6 +98,23 @@ class Watcher:
         for local in list(frame.f_locals.values()) if is_dynamic else ():
             self._open_every_attribute(local)
         self._open_all()
+
+    def note_variable(self, key: str, is_read: bool, origin: Origin, in_backward: bool) -> None:
+        """Called before the step reads or writes an environment variable."""
+        name, content = f"${key}", self.environment.content
+        self.environment.cells.setdefault(key, Cell(content, key, name, name, content[key], content[key]))
+        (self.read_at if is_read else self.written_at).setdefault(name, origin)
+        if is_read:
+            self.read_names.add(name)
+        if is_read and in_backward:
+            self.read_in_backward.add(name)
+
+    def note_question(self, question: Callable[[Any], Any], subject: Any, in_backward: bool) -> Any:
+        """Called before the step does something that depends on `question(subject)`, which is returned."""
+        key = question, repr(subject), in_backward
+        if key not in self.answers:
+            self.answers[key] = Answer(question, subject, ask(question, subject), in_backward)
+        return self.answers[key].before
 
     def _note_dynamic(self, names: set[str]) -> None:
         """Code that calls getattr may read anything of the objects that it names."""
