@@ -314,6 +314,32 @@ def test_two_forwards_before_one_backward(backward):
     assert_loops_match(with_dropout, loop, backward=backward)
 
 
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@pytest.mark.parametrize("change", [lambda data: data.clamp_(-0.05, 0.05), lambda data: data[:4].mul_(0.9)])
+def test_two_forwards_that_change_a_weights_data_in_the_autograd_form(change, budget):
+    class Constrained(Net):
+        def merge(self, x, block):
+            change(block[0].weight.data)
+            return x + block(x)
+
+    def loop(model):
+        (loss_of(model(images())) + loss_of(model(images()))).backward()
+        yield state_of(model)
+
+    assert_loops_match(Constrained, loop, backward="autograd", budget=budget)
+
+
+def test_changing_a_detached_weight_between_forward_and_backward_is_still_autograds_error():
+    class Constrained(Net):
+        def merge(self, x, block):
+            block[0].weight.detach().clamp_(-0.05, 0.05)
+            return x + block(x)
+
+    for model in (Constrained(), gradckpt.compile(Constrained(), (images(),), budget="1GiB", backward="autograd")):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            (model(images()) + model(images())).sum().backward()
+
+
 class EndsInTanh(Net):
     def forward(self, x):
         return super().forward(x).tanh()

@@ -18,6 +18,7 @@ from torch.nn.utils import prune
 from training import FORMS, assert_loops_match, loss_of, state_of, step
 
 import gradckpt
+from gradckpt.runtime import original_of
 
 SCALE = 1.0
 
@@ -117,7 +118,7 @@ def test_a_value_that_forward_reads_is_followed(place):
 
     def loop(model):
         for value in (1.0, 2.0, 3.0):
-            put(gradckpt.runtime.original_of(model), value)
+            put(original_of(model), value)
             yield step(model, rows())
 
     check(build, loop)
@@ -263,3 +264,65 @@ def test_what_cannot_be_followed_is_refused(middle, cause):
     with pytest.raises(gradckpt.GradckptError, match=cause):
         gradckpt.compile(model, (rows(),))
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
+
+
+State = collections.namedtuple("State", "hidden cell")
+
+
+@pytest.mark.parametrize("backward", FORMS)
+@pytest.mark.parametrize("pack", [lambda *state: state, State, lambda hidden, cell: (hidden, (cell, "note"))])
+def test_state_in_a_tuple_is_not_traced_again_at_each_step(pack, backward, traces):
+    def middle(model, x):
+        state = tensors_in(model.state)
+        hidden, cell = model.cell(x, state if state and len(state[0]) == len(x) else None)
+        model.state = pack(hidden.detach(), cell.detach())
+        return hidden
+
+    def tensors_in(state):
+        return state and (state[0], state[1] if torch.is_tensor(state[1]) else state[1][0])
+
+    def build():
+        model = Scaled(middle)
+        model.cell, model.state = nn.LSTMCell(8, 8), None
+        return model
+
+    def loop(model):
+        for index, batch in enumerate([4] * 6 + [3] * 4 + [4] * 2):
+            model.state = None if index == 3 else model.state
+            yield step(model, rows(batch)), tensors_in(model.state)
+
+    check(build, loop, backward=backward)
+    assert len(traces) <= 5
+
+
+def test_the_shapes_in_a_list_that_forward_replaces_are_followed():
+    def middle(model, x):
+        doubled, model.last = 2 * x if len(model.last[0]) == len(x) else x, [x.detach()]
+        return doubled
+
+    def build():
+        model = Scaled(middle)
+        model.last = [rows(3)]
+        return model
+
+    check(build, lambda model: (step(model, rows()) for _ in range(2)))
+
+
+@pytest.mark.parametrize("backward", FORMS)
+def test_parameters_in_a_tuple(backward):
+    def middle(model, x):
+        (weight, (bias, gain)), (extra,) = model.tied, model.unregistered
+        return gain * nn.functional.linear(x, weight, bias) + extra
+
+    def build():
+        model = Scaled(middle)
+        model.tied, model.unregistered = (model.first.weight, (model.second.bias, 2.0)), (nn.Parameter(rows(1)),)
+        return model
+
+    def loop(model):
+        for tied in (model.tied, (model.second.weight, model.tied[1]), (model.first.weight, (model.first.bias, 3.0))):
+            model.tied = tied
+            yield step(model, rows()), model.unregistered[0].grad.clone()
+            assert model.tied is tied
+
+    check(build, loop, backward=backward)

@@ -109,6 +109,8 @@ class _Writer:
             for op in run:
                 if op.target is apply_function:
                     text = f"{name(g.argument(op))}({', '.join(spelling.literal(arg, name) for arg in op.args[1:])})"
+                elif op.meta.get("is_data"):
+                    text = f"{name(g.argument(op))}.data"
                 else:
                     text = spelling.call(op.target, op.args, op.kwargs, name)
                 made = g.results(op)

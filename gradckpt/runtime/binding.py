@@ -1,6 +1,5 @@
 """Ties a graph to a live model: checks what the trace assumed, gathers `input_vars`, and hands results back."""
 
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -54,17 +53,17 @@ def user_hooks(table: dict[int, Callable]) -> dict[int, Callable]:
     return {key: hook for key, hook in table.items() if not getattr(hook, "__module__", "").startswith("torch.")}
 
 
-def describe_tensors(tensors: Sequence[torch.Tensor]) -> list:
-    """All that a graph assumes of its tensors, including which of them are the same object."""
-    places = dict(zip(map(id, tensors), itertools.count()))
-    return [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, places[id(t)]) for t in tensors]
+def describe_tensors(tensors: Sequence[torch.Tensor], start: int = 0) -> list:
+    """All that a graph assumes of the tensors from `start` on, including the first that is the same object."""
+    firsts = dict(zip(map(id, reversed(tensors)), reversed(range(len(tensors)))))
+    return [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, firsts[id(t)]) for t in tensors[start:]]
 
 
-def _equivalent(now: Any, before: Any) -> bool:
+def equivalent(now: Any, before: Any) -> bool:
     if now is before or type(now) is not type(before):
         return now is before
     if isinstance(now, tuple):
-        return len(now) == len(before) and all(map(_equivalent, now, before))
+        return len(now) == len(before) and all(map(equivalent, now, before))
     return isinstance(now, SCALARS) and repr(now) == repr(before)
 
 
@@ -101,7 +100,7 @@ class Guard:
         if list(map(len, self.containers)) != self.lengths:
             return False
         now = self.places.read()
-        unchanged = all(map(operator.is_, now, self.values)) or all(map(_equivalent, now, self.values))
+        unchanged = all(map(operator.is_, now, self.values)) or all(map(equivalent, now, self.values))
         return unchanged and all(check() for check in self.checks)
 
 
@@ -113,7 +112,7 @@ class Binding:
     backward_guard: Guard
     slots: Places
     constants: list[Any]
-    description: list
+    description: list  # of the tensors at `slots`
     input_vars: list[int]  # positions among the known tensors
     written_inputs: list[int]
     results: Flattened  # the forward's result and the values that it stores, around dummy tensors
@@ -126,12 +125,12 @@ class Binding:
         return inputs + self.slots.read() + self.constants
 
     def known(self, inputs: list[torch.Tensor]) -> list[Any] | None:
-        """The known tensors, or None if the graph does not hold for this call."""
+        """The known tensors, or None if the graph does not hold. `inputs` must be described as the traced ones."""
         try:
             tensors = inputs + self.slots.read()
-            if describe_tensors(tensors) != self.description or not self.guard.holds():
+            if describe_tensors(tensors, len(inputs)) != self.description or not self.guard.holds():
                 return None
-        except (LookupError, AttributeError, ValueError):
+        except (LookupError, AttributeError, TypeError, ValueError):
             return None  # something was deleted, or is no longer a tensor
         for index in self.written_inputs:
             refuse_if_shared(inputs[index], tensors, "an input")

@@ -1,6 +1,8 @@
 """Runs the `autograd` form: `torch.utils.checkpoint`, with replays that leave the model's state alone."""
 
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,20 +42,30 @@ class _FirstRun(InputVars):
     def __init__(self, source: InputVars) -> None:
         super().__init__(source, source.device, source.changing, source.draws)
         self.seen: dict[int, tuple[Any, int]] = {}
+        self.live: dict[int, tuple[torch.Tensor, weakref.ref, int]] = {}  # the changing ones: memory and version
 
     def _get(self, index: int) -> Any:
         value = super()._get(index)
         if index not in self.seen:
             noted = _copy(value) if index in self.changing else value
             self.seen[index] = noted, torch_private.version_of(noted)
+            if index in self.changing:
+                self.live[index] = value, weakref.ref(value.untyped_storage()), torch_private.version_of(value)
         return value
 
-    def replay(self) -> InputVars:
+    @contextmanager
+    def replay(self) -> Iterator[InputVars]:
         """What the first run saw, with scratch copies of the state."""
         for value, version in self.seen.values():
             torch_private.check_version(value, version)
         values = {index: _copy(value) if index in self.changing else value for index, (value, _) in self.seen.items()}
-        return InputVars(values, self.device, self.changing, self.draws)
+        try:
+            yield InputVars(values, self.device, self.changing, self.draws)
+        finally:
+            # Autograd has saved the copies. In eager it saves the state itself, and sees later changes to `.data`.
+            for index, (value, memory, version) in self.live.items():
+                if value.untyped_storage() is memory() and torch_private.version_of(value) == version:
+                    values[index].data.copy_(value.data)
 
 
 def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor) -> Any:
@@ -62,9 +74,9 @@ def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor
 
     def run(_: torch.Tensor, *activations: torch.Tensor) -> Any:
         nonlocal has_run
-        variables, has_run = first.replay() if has_run else first, True
+        reading, has_run = first.replay() if has_run else nullcontext(first), True
         # The casts are in the text, so a replay must add none of its own.
-        with torch_private.without_autocast():
+        with reading as variables, torch_private.without_autocast():
             return jojo(variables, *activations)
 
     # Random ops on a device are replayed from the state of the devices that the arguments are on.

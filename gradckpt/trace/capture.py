@@ -173,6 +173,7 @@ class _Tracer:
         self.output_fakes = made
         self.outputs = [recorder.node_of(tensor) for tensor in made]
         self._record_backward()
+        recorder.mark_data_aliases()
         # In eager the new value of an input is that very tensor.
         eager = {id(value): recorder.fakes[id(real)] for value, real in self.written_back}
         self.parents = find_parents([eager.get(id(tensor), tensor) for tensor in made])
@@ -307,7 +308,7 @@ class _Tracer:
             backward_guard=build_backward_guard(self.watcher, self.overwritten),
             slots=slots,
             constants=constants,
-            description=describe_tensors(gathered),
+            description=describe_tensors(gathered, len(self.call.tensors)),
             input_vars=variables,
             written_inputs=[index for index, tensor in enumerate(self.call.tensors) if id(tensor) in changed],
             # Without the fakes, which would keep the traced autograd graph alive.

@@ -14,8 +14,19 @@ from torch.fx import Graph
 from gradckpt import torch_private
 from gradckpt.errors import GradckptError, Origin
 from gradckpt.nested import Flattened
-from gradckpt.runtime.binding import Guard, Places
-from gradckpt.trace.holders import MISSING, Attributes, Cell, Environment, Holder, read, state_of, write
+from gradckpt.runtime.binding import Guard, Places, describe_tensors, equivalent
+from gradckpt.trace.holders import (
+    MISSING,
+    Attributes,
+    Cell,
+    Environment,
+    Holder,
+    Inside,
+    read,
+    state_of,
+    with_tensors,
+    write,
+)
 from gradckpt.trace.recorder import draw
 from gradckpt.trace.state import Watcher
 
@@ -152,8 +163,18 @@ def _was_read(watcher: Watcher, skip: set[Cell]) -> Iterator[Holder | Cell]:
                     holders += [] if cell in skip else cell.inside
 
 
-def _has_structure(holder: Any, key: Any, structure: Any) -> bool:
-    return Flattened(holder[key]).structure == structure
+def _outline(value: Any) -> tuple:
+    """All that code can learn from `value` without an op on its tensors."""
+    flattened = Flattened(value)
+    return flattened.structure, describe_tensors(flattened.tensors)
+
+
+def _has_outline(holder: Any, key: Any, outline: tuple) -> bool:
+    return _outline(holder[key]) == outline
+
+
+def _has_other_items(holder: Any, key: Any, blanks: dict, expected: Any) -> bool:
+    return equivalent(with_tensors(holder[key], blanks), expected)
 
 
 def _has_state(value: Any, state: Any) -> bool:
@@ -171,9 +192,7 @@ def build_guard(watcher: Watcher, overwritten: list[Cell], used: set[int]) -> tu
     cells = [cell for holder in watcher.holders.values() for cell in holder.cells.values()]
     # Writing the value that is already there looks like no write, and a full deque's old items move unread.
     rewritten = {cell for cell in cells if cell.name in watcher.written_at} - set(overwritten)
-    unread = (
-        cell for cell in cells if cell in rewritten or (id(cell.before) in used and cell.during is not cell.before)
-    )
+    unread = (cell for cell in cells if cell in rewritten or not used.isdisjoint(map(id, cell.faked.values())))
     for found in dict.fromkeys([*_was_read(watcher, replaced), *unread]):
         if isinstance(found, Holder):
             if found.kind != "namespace" or isinstance(found.content, Attributes):
@@ -181,19 +200,31 @@ def build_guard(watcher: Watcher, overwritten: list[Cell], used: set[int]) -> tu
                 guard.lengths.append(len(found.content))
             if found.kind == "items" and isinstance(found.content, dict) and len(found.content) > 1:
                 guard.checks.append(partial(_has_keys, found.content, list(found.content)))
-        elif found.during is not found.before:
-            slots.add(found.holder, found.key)
-        elif found in replaced:
-            guard.checks.append(partial(_has_structure, found.holder, found.key, Flattened(found.before).structure))
-        elif found.before is not MISSING:
-            guard.places.add(found.holder, found.key)
-            guard.values.append(found.before)
+        else:
+            _guard_cell(found, found in replaced, guard, slots)
     readable = (set, numpy.ndarray, ContextVar)
     guard.checks += [
         partial(_has_state, value, state) for value, state, _ in watcher.others if isinstance(value, readable)
     ]
     guard.checks += [answer.holds for answer in watcher.answers.values()]
     return guard, slots
+
+
+def _guard_cell(cell: Cell, is_replaced: bool, guard: Guard, slots: Places) -> None:
+    place = cell.holder, cell.key
+    if () in cell.faked:
+        slots.add(*place)
+        return
+    for path in cell.faked:
+        slots.add(Inside(*place), path)
+    if is_replaced:
+        guard.checks.append(partial(_has_outline, *place, _outline(cell.before)))
+    elif cell.faked:
+        blanks = dict.fromkeys(cell.faked)
+        guard.checks.append(partial(_has_other_items, *place, blanks, with_tensors(cell.before, blanks)))
+    elif cell.before is not MISSING:
+        guard.places.add(*place)
+        guard.values.append(cell.before)
 
 
 def build_backward_guard(watcher: Watcher, overwritten: list[Cell]) -> Guard:

@@ -3,6 +3,7 @@
 import argparse
 import contextvars
 import functools
+import operator
 import os
 import random
 import sys
@@ -43,6 +44,41 @@ class Attributes:
 
     def __len__(self) -> int:
         return len(vars(self.owner)) if isinstance(self.owner, type) else 0
+
+
+class Inside:
+    """The value at `holder[key]` and the items of the tuples nested in it, as a mapping from their paths."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self.holder, self.key = holder, key
+
+    def __getitem__(self, path: tuple[int, ...]) -> Any:
+        return functools.reduce(operator.getitem, path, self.holder[self.key])
+
+    def __setitem__(self, path: tuple[int, ...], tensor: torch.Tensor) -> None:
+        if self[path] is not tensor:
+            self.holder[self.key] = with_tensors(self.holder[self.key], {path: tensor})
+
+
+def _can_be_rebuilt(value: Any) -> bool:
+    is_named = isinstance(value, tuple) and hasattr(value, "_make") and not getattr(value, "__dict__", None)
+    return is_named or type(value) is tuple
+
+
+def tensors_at(value: Any, path: tuple[int, ...] = ()) -> dict[tuple[int, ...], torch.Tensor]:
+    """`value` if it is a tensor, or those in it if it is a tuple, by path."""
+    if isinstance(value, torch.Tensor):
+        return {path: value}
+    items = enumerate(value) if _can_be_rebuilt(value) else ()
+    return {inner: tensor for index, item in items for inner, tensor in tensors_at(item, (*path, index)).items()}
+
+
+def with_tensors(value: Any, new: dict[tuple[int, ...], Any], path: tuple[int, ...] = ()) -> Any:
+    """`value` with other things at the paths in `new`. Only tuples are copied."""
+    if path in new or not _can_be_rebuilt(value):
+        return new.get(path, value)
+    items = [with_tensors(item, new, (*path, index)) for index, item in enumerate(value)]
+    return getattr(value, "_make", tuple)(items)
 
 
 class Environment:
@@ -90,8 +126,9 @@ class Cell:
     path: str
     name: str | None  # what code calls it; None for an item of a container
     before: Any
-    during: Any  # `before`, or its fake
+    during: Any  # `before`, with fakes for its tensors
     inside: list["Holder"] = field(default_factory=list)
+    faked: dict[tuple[int, ...], torch.Tensor] = field(default_factory=dict)  # the real tensors, as from `tensors_at`
 
 
 @dataclass(eq=False)

@@ -70,6 +70,7 @@ class Recorder(TorchDispatchMode):
         self._by_address: dict[tuple, Node] = {}
         self._storages: dict[int, tuple[int, Any]] = {}
         self._literals: dict[Node, torch.Tensor] = {}
+        self._detached: list[tuple[Node, torch.Tensor, torch.Tensor]] = []
         self._momentum: Node | None = None
         self._paused = False
 
@@ -132,6 +133,14 @@ class Recorder(TorchDispatchMode):
             )
         return self._by_address[address]
 
+    def mark_data_aliases(self) -> None:
+        """Tells `weight.data` from `weight.detach()`, which reach us as one op, where it has been changed in place."""
+        state = {node.meta["storage"] for node in self.values}
+        for node, source, alias in self._detached:
+            if node.meta["storage"] in state and (version := torch_private.version_of(alias)):
+                torch.autograd.graph.increment_version(source)
+                node.meta["is_data"] = torch_private.version_of(alias) == version
+
     def origin(self) -> Origin:
         file, line, module = "", 0, None
         frame: FrameType | None = sys._getframe()
@@ -178,6 +187,8 @@ class Recorder(TorchDispatchMode):
         if ops.is_aten(op) and not op.is_view and not ops.has_tag(op, torch.Tag.inplace_view):
             result = self._as_the_kernel_returns(node, specs, result)
         self._bind(node, result)
+        if op is aten.detach.default and not self.in_backward:
+            self._detached.append((node, args[0], result))
         if ops.is_random(op, args, kwargs):
             node.meta["draw"] = draw()
         return result

@@ -36,6 +36,8 @@ from gradckpt.trace.holders import (
     is_users_class,
     read,
     state_of,
+    tensors_at,
+    with_tensors,
     write,
 )
 from gradckpt.trace.recorder import Source
@@ -156,20 +158,27 @@ class Watcher:
         path = holder.path if is_table or is_closure else f"{holder.path}.{key}".lstrip(".")
         name = holder.path if is_closure else key if holder.by_name else None
         cell = holder.cells[key] = Cell(holder.content, key, path, name, value, value)
-        if isinstance(value, torch.Tensor):
-            kind = holder.kind if holder.kind in torch_private.TENSOR_TABLES.values() else "attribute"
-            # A hook may have put something else there already, by a name that no code had mentioned.
-            if (kind != "attribute" or is_plain(value)) and read(cell.holder, key) is value:
-                cell.during = self.stand_in(value, Source(kind, path))
-                write(cell.holder, key, cell.during)
-            if isinstance(value, torch.nn.Parameter):
-                cell.inside = [self._holder(vars(value), path, "object")]
-        elif is_table and isinstance(value, dict):
+        if is_table and isinstance(value, dict):
             cell.inside = [self._holder(value, path, torch_private.TENSOR_TABLES.get(key, "items"))]
-        else:
-            cell.inside = self._follow(value, path)
+            return
+        if not isinstance(value, torch.Tensor):
+            cell.inside = list(self._follow(value, path))
             if name in self._dynamic_names and not isinstance(value, torch.nn.Module):
                 self._open_every_attribute(value)
+        self._fake_tensors(cell, holder.kind if holder.kind in torch_private.TENSOR_TABLES.values() else "attribute")
+
+    def _fake_tensors(self, cell: Cell, kind: str) -> None:
+        fakes = {}
+        for place, tensor in tensors_at(cell.before).items():
+            path = ".".join([cell.path, *map(str, place)])
+            # A hook may have put something else there already, by a name that no code had mentioned.
+            if (kind != "attribute" or is_plain(tensor)) and read(cell.holder, cell.key) is cell.before:
+                cell.faked[place], fakes[place] = tensor, self.stand_in(tensor, Source(kind, path))
+            if isinstance(tensor, torch.nn.Parameter):
+                cell.inside.append(self._holder(vars(tensor), path, "object"))
+        if fakes:
+            cell.during = with_tensors(cell.before, fakes)
+            write(cell.holder, cell.key, cell.during)
 
     def _follow(self, value: Any, path: str) -> list[Holder]:
         if type(value) in weakref.ProxyTypes:

@@ -39,7 +39,8 @@ class Rehearsal:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.real = trace.binding.gather(trace.call.tensors)
-        self.distinct = {id(real): real for real in self.real[: len(trace.binding.description)]}
+        gathered = len(trace.call.tensors) + len(trace.binding.description)
+        self.distinct = {id(real): real for real in self.real[:gathered]}
         self.values = {key: self._revealing(real) for key, real in self.distinct.items()}
 
     def _revealing(self, real: Tensor) -> Tensor:
