@@ -401,6 +401,21 @@ def test_a_compiled_block_may_change_its_input_in_place(backward):
 
 
 @both_forms
+def test_an_input_that_needs_a_gradient_only_once_the_model_has_changed_it(backward):
+    class Shifting(Net):
+        def forward(self, x):
+            return super().forward(x.add_(self.head.bias[:3, None, None]))
+
+    def loop(model):
+        x = example.clone()
+        (loss_of(model(x)) + x.square().sum()).backward()
+        yield state_of(model, x=x)
+
+    example = images()
+    assert_loops_match(Shifting, loop, lambda: ((example,), {}), backward=backward)
+
+
+@both_forms
 @pytest.mark.parametrize("fails_in", [None, "forward", "backward"])
 def test_an_abandoned_step_leaks_nothing_even_without_the_garbage_collector(fails_in, backward, monkeypatch):
     fast, x = gradckpt.compile(Net(), (images(),), budget="min", backward=backward), images()

@@ -192,6 +192,7 @@ class _Tracer:
                     origin=self.watcher.read_at.get("requires_grad_") or self.watcher.written_at.get("requires_grad"),
                     hint="set it in the training loop, before the call",
                 )
+            has_history = not (fake if node.meta["source"].kind == "input" else real).is_leaf
             if recorder.node_of(fake).meta["storage"] != node.meta["storage"]:
                 node.meta["rebound"] = True
                 with recorder:
@@ -203,7 +204,7 @@ class _Tracer:
                     f"the model reshapes `{node.meta['source'].name}` in place",
                     hint="use the op without the trailing underscore",
                 )
-            elif not real.is_leaf and node.meta["storage"] in written:
+            elif has_history and node.meta["storage"] in written:
                 with recorder:
                     self.written_back.append((fake.view_as(fake), real))
                 _work_on_a_copy(node)
@@ -272,7 +273,7 @@ class _Tracer:
             values=values,
             seeds=self.seeds,
             sources={id(real): node.meta["source"] for node, real in recorder.values.items()},
-            written=set(changed),
+            written={*changed, *(id(real) for _, real in self.written_back)},
             stores=self.stores,
             binding=self._bind(values, changed),
             watcher=self.watcher,
