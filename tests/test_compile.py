@@ -267,3 +267,14 @@ def test_a_corrupt_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch):
     (tmp_path / "corrupt" / file.name).write_bytes(file.read_bytes().replace(b"[0,", b"[9999999,")[:-7] + b"\xff\x00")
     assert text_with(tmp_path / "corrupt") == expected
     assert text_with(file / "not a folder") == expected
+
+
+def test_the_size_of_an_op_counts_the_tensors_in_its_lists(monkeypatch):
+    class Joining(nn.Linear):
+        def forward(self, x):
+            return torch.cat([super().forward(x)] * 101)
+
+    # The result alone would fit in half of this.
+    monkeypatch.setattr("gradckpt.measure.probe.capacity_bytes", lambda device: 3 * 101 * 7 * 4)
+    with pytest.raises(gradckpt.GradckptError, match=r"cat.*more than half"):
+        gradckpt.compile(Joining(1, 1), (torch.ones(7, 1),))

@@ -326,3 +326,11 @@ def test_parameters_in_a_tuple(backward):
             assert model.tied is tied
 
     check(build, loop, backward=backward)
+
+
+def test_an_input_that_is_also_one_of_the_models_tensors():
+    def loop(model):
+        for other in (model.first.bias, torch.randn(8, requires_grad=True), model.second.bias):
+            yield step(model, rows(), other)
+
+    check(lambda: Scaled(lambda model, x, other: x * other), loop, torch.randn(8, requires_grad=True))

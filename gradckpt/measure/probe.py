@@ -35,6 +35,13 @@ def leaves(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def op_bytes(arguments: tuple[Sequence, dict], results: Sequence[Spec | None]) -> int:
+    """What an op reads and writes, lists of tensors and keyword arguments included."""
+    sizes: list[int] = []
+    map_aggregate((arguments, results), lambda leaf: sizes.append(leaf.nbytes if isinstance(leaf, Spec) else 0))
+    return sum(sizes)
+
+
 @contextmanager
 def untouched_rng(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -102,8 +109,7 @@ class Prober:
         return Spec(tuple(shape), tuple(stride), getattr(torch, dtype), torch.device("cpu") if on_cpu else self.device)
 
     def _refuse_if_too_large(self, name: str, arguments: Any, expected: Sequence[Spec | None]) -> None:
-        specs = [spec for spec in [*leaves(arguments[0]), *expected] if isinstance(spec, Spec)]
-        needed, capacity = sum(spec.nbytes for spec in specs), capacity_bytes(self.device)
+        needed, capacity = op_bytes(arguments, expected), capacity_bytes(self.device)
         if needed > capacity / 2:
             raise GradckptError(
                 f"one op, {name.splitlines()[0]}, holds {format_bytes(needed)} at once, "

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gradckpt import torch_private
 from gradckpt.measure.memory import peak_bytes
-from gradckpt.measure.probe import untouched_rng
 from gradckpt.nested import Flattened
 from gradckpt.profiling.methods import Method, replaced_forwards
 from gradckpt.profiling.room import release_cached
@@ -55,9 +54,9 @@ def _outside_autocast() -> Iterator[None]:
             torch.autocast_increment_nesting()
 
 
-class Bench(Rehearsal):
+class Bench:
     def __init__(self, subject: Subject, loss: Callable[[Any], Tensor] | None = None) -> None:
-        super().__init__(subject.trace)
+        self.trace, self._rehearsal = subject.trace, Rehearsal(subject.trace)
         self.device, self.loss = subject.device, loss
         problem = subject.eager_plan.problem
         self.loss_scratch = problem.markers[problem.segments - 1].workspace
@@ -68,9 +67,8 @@ class Bench(Rehearsal):
     @property
     def unallocated_bytes(self) -> int:
         """What the stand-ins are yet to take, beside the step itself."""
-        return sum(
-            real.nbytes for key, real in self.distinct.items() if real.requires_grad and key not in self._gradients
-        )
+        reals = self._rehearsal.distinct.items()
+        return sum(real.nbytes for key, real in reals if real.requires_grad and key not in self._gradients)
 
     def peaks(self, method: Method) -> Peaks:
         is_cuda = self.device.type == "cuda"
@@ -101,15 +99,13 @@ class Bench(Rehearsal):
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch_private.isolated())
-            leaves, known = self._stand_ins()
+            leaves, known = stack.enter_context(self._rehearsal.on_stand_ins())
             for key, leaf in leaves.items():
                 # In training the gradients are already there, and are not part of step memory.
                 if leaf.requires_grad and isinstance(leaf, torch.nn.Parameter):
                     if key not in self._gradients:
                         self._gradients[key] = torch.zeros_like(leaf)
                     leaf.grad = self._gradients[key]
-            stack.enter_context(untouched_rng(self.device))
-            stack.enter_context(self._installed(known))
             stack.enter_context(replaced_forwards(method.new_forwards))
             yield lambda: self._train(method.forward, *self.trace.call.rebuild(known))
 

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from gradckpt.measure.probe import Measurement, Prober, leaves
+from gradckpt.measure.probe import Measurement, Prober, op_bytes
 from gradckpt.spec import Spec
 
 # The rest is for malloc's overhead, the libraries' own buffers and other processes.
@@ -94,8 +94,7 @@ class CarefulProber(Prober):
         expected: Sequence[Spec | None],
         check: Callable[[Callable[[], Any], Any], bool] | None = None,
     ) -> Measurement:
-        specs = [leaf for argument in [*arguments[0], *expected] for leaf in leaves(argument) if isinstance(leaf, Spec)]
-        self.largest = max(self.largest, sum(spec.nbytes for spec in specs))
+        self.largest = max(self.largest, op_bytes(arguments, expected))
         self.gave_up |= self.largest > self.allowance
         if not self.gave_up:
             try:

@@ -48,8 +48,18 @@ class Rehearsal:
         hides = isinstance(real, torch.nn.Parameter) and real.is_floating_point() and not real.any()
         return made_up(Spec.of(real), seed=0).mul_(0.1) if hides else real.detach()
 
+    @contextmanager
+    def on_stand_ins(self) -> Iterator[tuple[dict[int, Tensor], list[Any]]]:
+        """Puts fresh stand-ins in the model, and afterwards puts the model and the RNG back as they were.
+
+        Yields the leaves that gather gradients, by the id of the real tensor, and the call's known tensors.
+        """
+        with torch.enable_grad():
+            leaves, known = self._stand_ins()
+        with untouched_rng(self.trace.device), self._installed(known):
+            yield leaves, known
+
     def _stand_ins(self) -> tuple[dict[int, Tensor], list[Any]]:
-        """The leaves that gather gradients, by the id of the real tensor, and the call's known tensors."""
         leaves, playing = {}, {}
         for key, real in self.distinct.items():
             may_change = key in self.trace.written or self.trace.sources[key].kind == "buffer"
@@ -83,8 +93,12 @@ class Rehearsal:
             return self.trace.model.forward(*args, **kwargs)
 
     def _step(self, forward: Callable[[list[Any]], Any], measure: bool = False) -> tuple[Outcome, int]:
-        with torch.enable_grad():
-            leaves, known = self._stand_ins()
+        with self.on_stand_ins() as (leaves, known):
+            return self._observe(partial(forward, known), leaves, known, measure)
+
+    def _observe(
+        self, forward: Callable[[], Any], leaves: dict[int, Tensor], known: list[Any], measure: bool
+    ) -> tuple[Outcome, int]:
         names = {key: self.trace.sources[key].name for key in leaves}
         outcome: Outcome = {}
         reached: dict[int, None] = {}
@@ -96,7 +110,7 @@ class Rehearsal:
 
         def step() -> None:
             with torch.enable_grad():
-                results = {"output": forward(known), **{store.path: store.read() for store in self.trace.stores}}
+                results = {"output": forward(), **{store.path: store.read() for store in self.trace.stores}}
                 labels = name_tensors(results)
                 tensors = Flattened(results).tensors
                 outcome.update({labels[id(tensor)]: tensor.detach() for tensor in tensors})
@@ -106,13 +120,12 @@ class Rehearsal:
                 if loss.requires_grad:
                     loss.backward()
 
-        with untouched_rng(self.trace.device), self._installed(known):
-            peak = peak_bytes(step, self.trace.device) if measure else step() or 0  # type: ignore[func-returns-value]
-            state = {names[id(real)]: now.detach() for real, now in zip(self.real, known) if id(real) in names}
-            outcome |= {name: tensor for name, tensor in state.items() if name not in outcome}
-            for key in [*reached, *leaves]:
-                outcome[f"the gradient of {names[key]}"] = leaves[key].grad if key in reached else None
-            outcome["the state of the random generator"] = torch.cat(_rng_states(self.trace.device))
+        peak = peak_bytes(step, self.trace.device) if measure else step() or 0  # type: ignore[func-returns-value]
+        state = {names[id(real)]: now.detach() for real, now in zip(self.real, known) if id(real) in names}
+        outcome |= {name: tensor for name, tensor in state.items() if name not in outcome}
+        for key in [*reached, *leaves]:
+            outcome[f"the gradient of {names[key]}"] = leaves[key].grad if key in reached else None
+        outcome["the state of the random generator"] = torch.cat(_rng_states(self.trace.device))
         return outcome, peak
 
     def run_program(self, program: Any, measure: bool) -> tuple[Outcome, int]:
@@ -123,9 +136,7 @@ class Rehearsal:
         states = _rng_states(device)
 
         def again() -> None:
-            with torch.enable_grad():
-                known = self._stand_ins()[1]
-            with untouched_rng(device), self._installed(known):
+            with self.on_stand_ins() as (_, known):
                 torch.set_rng_state(states[0])
                 for state in states[1:]:
                     torch.cuda.set_rng_state(state, device)
