@@ -16,6 +16,12 @@ from training import FORMS, Net, assert_loops_match, descend, images, loss_of, s
 import gradckpt
 
 
+class WithFeatures(Net):
+    def forward(self, x):
+        pooled = self.features(x).mean((2, 3))
+        return self.head(pooled), pooled
+
+
 def own_data():
     torch.manual_seed(10 + dist.get_rank())
 
@@ -63,6 +69,9 @@ def check_fsdp():
         assert_loops_match(Net, lambda model: train(fully_shard(model, mesh=mesh)), backward=backward)
         compiled = by_block(lambda block, form=backward: gradckpt.compile(block, budget="min", backward=form))
         torch.testing.assert_close(compiled, by_block(lambda block: block), rtol=0, atol=0)
+
+    # FSDP hooks every output, which is no request for the gradient of one that feeds another.
+    assert_loops_match(WithFeatures, lambda model: train(fully_shard(model, mesh=mesh)))
 
     inside = gradckpt.compile(Net(), (images(),))
     fully_shard(inside.blocks[0], mesh=mesh)
