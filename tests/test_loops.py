@@ -124,10 +124,7 @@ def test_a_backward_hook_that_records_is_refused():
 
 
 @both_forms
-def test_hooks_that_collect_features_get_real_tensors_on_every_step(backward, monkeypatch):
-    traces, trace_step = [], gradckpt.trace.trace_step
-    monkeypatch.setattr("gradckpt.specialise.trace_step", lambda *args: traces.append(1) or trace_step(*args))
-
+def test_hooks_that_collect_features_get_real_tensors_on_every_step(backward, traces):
     def loop(model):
         latest, shapes = {}, []
         model.blocks[0].register_forward_hook(lambda module, args, out: latest.update(first=out))
@@ -308,17 +305,6 @@ def test_an_output_that_the_loss_ignores(backward):
     assert_loops_match(TwoHeads, loop, backward=backward)
 
 
-def test_asking_for_the_gradient_of_an_output_that_feeds_another_is_refused():
-    fast = gradckpt.compile(TwoHeads(), (images(),))
-    logits, _, pooled = fast(images())
-    with pytest.raises(gradckpt.GradckptError, match='backward="autograd"'):
-        torch.autograd.grad(logits.sum() + pooled.sum(), pooled)
-    logits, _, pooled = fast(images())
-    pooled.register_hook(lambda grad: 0.5 * grad)
-    with pytest.raises(gradckpt.GradckptError, match='backward="autograd"'):
-        logits.sum().backward()
-
-
 @both_forms
 def test_two_forwards_before_one_backward(backward):
     def loop(model):
@@ -326,6 +312,32 @@ def test_two_forwards_before_one_backward(backward):
         yield state_of(model)
 
     assert_loops_match(with_dropout, loop, backward=backward)
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@pytest.mark.parametrize("change", [lambda data: data.clamp_(-0.05, 0.05), lambda data: data[:4].mul_(0.9)])
+def test_two_forwards_that_change_a_weights_data_in_the_autograd_form(change, budget):
+    class Constrained(Net):
+        def merge(self, x, block):
+            change(block[0].weight.data)
+            return x + block(x)
+
+    def loop(model):
+        (loss_of(model(images())) + loss_of(model(images()))).backward()
+        yield state_of(model)
+
+    assert_loops_match(Constrained, loop, backward="autograd", budget=budget)
+
+
+def test_changing_a_detached_weight_between_forward_and_backward_is_still_autograds_error():
+    class Constrained(Net):
+        def merge(self, x, block):
+            block[0].weight.detach().clamp_(-0.05, 0.05)
+            return x + block(x)
+
+    for model in (Constrained(), gradckpt.compile(Constrained(), (images(),), budget="1GiB", backward="autograd")):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            (model(images()) + model(images())).sum().backward()
 
 
 class EndsInTanh(Net):
@@ -386,6 +398,21 @@ def test_a_compiled_block_may_change_its_input_in_place(backward):
         yield state_of(model, x=x.grad, hidden=hidden)
 
     assert_loops_match(build, loop, lambda: ((images().requires_grad_() * 2,), {}), backward=backward)
+
+
+@both_forms
+def test_an_input_that_needs_a_gradient_only_once_the_model_has_changed_it(backward):
+    class Shifting(Net):
+        def forward(self, x):
+            return super().forward(x.add_(self.head.bias[:3, None, None]))
+
+    def loop(model):
+        x = example.clone()
+        (loss_of(model(x)) + x.square().sum()).backward()
+        yield state_of(model, x=x)
+
+    example = images()
+    assert_loops_match(Shifting, loop, lambda: ((example,), {}), backward=backward)
 
 
 @both_forms

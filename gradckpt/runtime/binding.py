@@ -1,6 +1,5 @@
 """Ties a graph to a live model: checks what the trace assumed, gathers `input_vars`, and hands results back."""
 
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from gradckpt import torch_private
 from gradckpt.errors import GradckptError
 from gradckpt.measure.cache import kernel_settings
 from gradckpt.nested import SCALARS, Flattened
+from gradckpt.runtime.lineage import link
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -53,17 +53,17 @@ def user_hooks(table: dict[int, Callable]) -> dict[int, Callable]:
     return {key: hook for key, hook in table.items() if not getattr(hook, "__module__", "").startswith("torch.")}
 
 
-def describe_tensors(tensors: Sequence[torch.Tensor]) -> list:
-    """All that a graph assumes of its tensors, including which of them are the same object."""
-    places = dict(zip(map(id, tensors), itertools.count()))
-    return [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, places[id(t)]) for t in tensors]
+def describe_tensors(tensors: Sequence[torch.Tensor], start: int = 0) -> list:
+    """All that a graph assumes of the tensors from `start` on, including the first that is the same object."""
+    firsts = dict(zip(map(id, reversed(tensors)), reversed(range(len(tensors)))))
+    return [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, firsts[id(t)]) for t in tensors[start:]]
 
 
-def _equivalent(now: Any, before: Any) -> bool:
+def equivalent(now: Any, before: Any) -> bool:
     if now is before or type(now) is not type(before):
         return now is before
     if isinstance(now, tuple):
-        return len(now) == len(before) and all(map(_equivalent, now, before))
+        return len(now) == len(before) and all(map(equivalent, now, before))
     return isinstance(now, SCALARS) and repr(now) == repr(before)
 
 
@@ -100,7 +100,7 @@ class Guard:
         if list(map(len, self.containers)) != self.lengths:
             return False
         now = self.places.read()
-        unchanged = all(map(operator.is_, now, self.values)) or all(map(_equivalent, now, self.values))
+        unchanged = all(map(operator.is_, now, self.values)) or all(map(equivalent, now, self.values))
         return unchanged and all(check() for check in self.checks)
 
 
@@ -112,23 +112,25 @@ class Binding:
     backward_guard: Guard
     slots: Places
     constants: list[Any]
-    description: list
+    description: list  # of the tensors at `slots`
     input_vars: list[int]  # positions among the known tensors
     written_inputs: list[int]
     results: Flattened  # the forward's result and the values that it stores, around dummy tensors
     result_sources: list[int]  # for each of those tensors, a position among the known ones or, after them, an output
     stores: list[Callable[[list[Any], Any], None]]
+    parents: dict[int, list[int]]  # for each output, the others that it is computed from, which come before it
+    written_back: dict[int, int]  # for each output that is an input's new value, that input's position
 
     def gather(self, inputs: list[torch.Tensor]) -> list[Any]:
         return inputs + self.slots.read() + self.constants
 
     def known(self, inputs: list[torch.Tensor]) -> list[Any] | None:
-        """The known tensors, or None if the graph does not hold for this call."""
+        """The known tensors, or None if the graph does not hold. `inputs` must be described as the traced ones."""
         try:
             tensors = inputs + self.slots.read()
-            if describe_tensors(tensors) != self.description or not self.guard.holds():
+            if describe_tensors(tensors, len(inputs)) != self.description or not self.guard.holds():
                 return None
-        except (LookupError, AttributeError, ValueError):
+        except (LookupError, AttributeError, TypeError, ValueError):
             return None  # something was deleted, or is no longer a tensor
         for index in self.written_inputs:
             refuse_if_shared(inputs[index], tensors, "an input")
@@ -137,12 +139,13 @@ class Binding:
     def check_before_backward(self, gradients: Any) -> None:
         if not self.backward_guard.holds():
             raise GradckptError(
-                "a Python value that the model's backward reads was changed between forward and backward",
+                "a Python value or a file that the model's backward reads was changed between forward and backward",
                 hint='set it before the forward call, or compile with backward="autograd"',
             )
 
-    def finish(self, known: list[Any], outputs: Sequence[torch.Tensor]) -> Any:
+    def finish(self, known: list[Any], outputs: list[torch.Tensor], is_scheduled: bool) -> Any:
         """Makes the forward's assignments, and returns its result."""
+        self._hand_over(known, outputs, is_scheduled)
         everything = [*known, *outputs]
         if not self.stores and isinstance(self.results.value[0], torch.Tensor):
             return everything[self.result_sources[0]]
@@ -150,6 +153,18 @@ class Binding:
         for store, value in zip(self.stores, stored):
             store(known, value)
         return result
+
+    def _hand_over(self, known: list[Any], outputs: list[torch.Tensor], is_scheduled: bool) -> None:
+        # In either form, the outputs are computed from a copy of an input that the model changes.
+        from_a_copy = any(parent in self.written_back for parents in self.parents.values() for parent in parents)
+        needs_links = from_a_copy or (is_scheduled and sum(output.requires_grad for output in outputs) > 1)
+        remedy = 'compile with backward="autograd" (--backward autograd)'
+        remedy = f"have the model leave its inputs unchanged (inplace=False), and {remedy}" if from_a_copy else remedy
+        for index, parents in self.parents.items():
+            if needs_links and outputs[index].requires_grad:
+                outputs[index] = link(outputs[index], [outputs[parent] for parent in parents], remedy)
+            if index in self.written_back:
+                outputs[index] = known[self.written_back[index]].copy_(outputs[index])
 
 
 def refuse_if_shared(written: torch.Tensor, tensors: Sequence[torch.Tensor], name: str) -> None:

@@ -3,6 +3,8 @@
 import argparse
 import contextvars
 import functools
+import operator
+import os
 import random
 import sys
 import threading
@@ -44,6 +46,63 @@ class Attributes:
         return len(vars(self.owner)) if isinstance(self.owner, type) else 0
 
 
+class Inside:
+    """The value at `holder[key]` and the items of the tuples nested in it, as a mapping from their paths."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self.holder, self.key = holder, key
+
+    def __getitem__(self, path: tuple[int, ...]) -> Any:
+        return functools.reduce(operator.getitem, path, self.holder[self.key])
+
+    def __setitem__(self, path: tuple[int, ...], tensor: torch.Tensor) -> None:
+        if self[path] is not tensor:
+            self.holder[self.key] = with_tensors(self.holder[self.key], {path: tensor})
+
+
+def _can_be_rebuilt(value: Any) -> bool:
+    is_named = isinstance(value, tuple) and hasattr(value, "_make") and not getattr(value, "__dict__", None)
+    return is_named or type(value) is tuple
+
+
+def tensors_at(value: Any, path: tuple[int, ...] = ()) -> dict[tuple[int, ...], torch.Tensor]:
+    """`value` if it is a tensor, or those in it if it is a tuple, by path."""
+    if isinstance(value, torch.Tensor):
+        return {path: value}
+    items = enumerate(value) if _can_be_rebuilt(value) else ()
+    return {inner: tensor for index, item in items for inner, tensor in tensors_at(item, (*path, index)).items()}
+
+
+def with_tensors(value: Any, new: dict[tuple[int, ...], Any], path: tuple[int, ...] = ()) -> Any:
+    """`value` with other things at the paths in `new`. Only tuples are copied."""
+    if path in new or not _can_be_rebuilt(value):
+        return new.get(path, value)
+    items = [with_tensors(item, new, (*path, index)) for index, item in enumerate(value)]
+    return getattr(value, "_make", tuple)(items)
+
+
+class Environment:
+    """`os.environ` as a holder: a variable that is not set is None, and an unchanged one is the same object."""
+
+    def __getitem__(self, name: str) -> str | None:
+        value = os.environ.get(name)
+        return value and sys.intern(value)
+
+    def __setitem__(self, name: str, value: str | None) -> None:
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def ask(question: Callable[[Any], Any], subject: Any) -> Any:
+    """The answer to a question about a file, or the kind of failure."""
+    try:
+        return question(subject)
+    except (OSError, ValueError, TypeError) as error:
+        return type(error)
+
+
 def read(holder: Any, key: Any) -> Any:
     try:
         return dict.get(holder, key, MISSING) if isinstance(holder, dict) else holder[key]
@@ -67,8 +126,9 @@ class Cell:
     path: str
     name: str | None  # what code calls it; None for an item of a container
     before: Any
-    during: Any  # `before`, or its fake
+    during: Any  # `before`, with fakes for its tensors
     inside: list["Holder"] = field(default_factory=list)
+    faked: dict[tuple[int, ...], torch.Tensor] = field(default_factory=dict)  # the real tensors, as from `tensors_at`
 
 
 @dataclass(eq=False)
@@ -84,6 +144,19 @@ class Holder:
     @property
     def by_name(self) -> bool:
         return self.kind in ("module", "object", "namespace")
+
+
+@dataclass
+class Answer:
+    """What the step learned from outside the process's objects."""
+
+    question: Callable[[Any], Any]
+    subject: Any
+    before: Any
+    in_backward: bool
+
+    def holds(self) -> bool:
+        return ask(self.question, self.subject) == self.before
 
 
 def contents(container: Any) -> dict:

@@ -24,15 +24,20 @@ from gradckpt.nested import SCALARS, Flattened, slots_of
 from gradckpt.trace.bytecode import names_in
 from gradckpt.trace.holders import (
     MISSING,
+    Answer,
     Attributes,
     Cell,
+    Environment,
     Holder,
+    ask,
     contents,
     has_attributes_to_watch,
     is_plain,
     is_users_class,
     read,
     state_of,
+    tensors_at,
+    with_tensors,
     write,
 )
 from gradckpt.trace.recorder import Source
@@ -51,13 +56,16 @@ class Watcher:
         self.others: list[tuple[Any, Any, str]] = []  # arrays, sets and generators, each with a copy of its state
         self.iterators: list[str] = []
         self.read_in_backward: set[str] = set()
+        self.environment = Holder(Environment(), "", {}, "namespace")
+        self.holders[id(self.environment)] = self.environment
+        self.answers: dict[tuple, Answer] = {}  # about files, and the environment as a whole
         self._caches: list[tuple[Any, Any, str]] = []
         self._dynamic_names: set[str] = set()
         self._waiting: defaultdict[str, list[Holder]] = defaultdict(list)
         self._codes: set[types.CodeType] = set()
         self._followed: dict[int, tuple[Any, list[Holder]]] = {}
         self._unopened: deque[tuple[Holder, Any]] = deque()
-        self.roots = list(self._follow(model, ""))
+        self.roots = [self.environment, *self._follow(model, "")]
         self._open_all()
 
     def follow(self, value: Any, path: str) -> None:
@@ -92,6 +100,23 @@ class Watcher:
         for local in list(frame.f_locals.values()) if is_dynamic else ():
             self._open_every_attribute(local)
         self._open_all()
+
+    def note_variable(self, key: str, is_read: bool, origin: Origin, in_backward: bool) -> None:
+        """Called before the step reads or writes an environment variable."""
+        name, content = f"${key}", self.environment.content
+        self.environment.cells.setdefault(key, Cell(content, key, name, name, content[key], content[key]))
+        (self.read_at if is_read else self.written_at).setdefault(name, origin)
+        if is_read:
+            self.read_names.add(name)
+        if is_read and in_backward:
+            self.read_in_backward.add(name)
+
+    def note_question(self, question: Callable[[Any], Any], subject: Any, in_backward: bool) -> Any:
+        """Called before the step does something that depends on `question(subject)`, which is returned."""
+        key = question, repr(subject), in_backward
+        if key not in self.answers:
+            self.answers[key] = Answer(question, subject, ask(question, subject), in_backward)
+        return self.answers[key].before
 
     def _note_dynamic(self, names: set[str]) -> None:
         """Code that calls getattr may read anything of the objects that it names."""
@@ -133,20 +158,27 @@ class Watcher:
         path = holder.path if is_table or is_closure else f"{holder.path}.{key}".lstrip(".")
         name = holder.path if is_closure else key if holder.by_name else None
         cell = holder.cells[key] = Cell(holder.content, key, path, name, value, value)
-        if isinstance(value, torch.Tensor):
-            kind = holder.kind if holder.kind in torch_private.TENSOR_TABLES.values() else "attribute"
-            # A hook may have put something else there already, by a name that no code had mentioned.
-            if (kind != "attribute" or is_plain(value)) and read(cell.holder, key) is value:
-                cell.during = self.stand_in(value, Source(kind, path))
-                write(cell.holder, key, cell.during)
-            if isinstance(value, torch.nn.Parameter):
-                cell.inside = [self._holder(vars(value), path, "object")]
-        elif is_table and isinstance(value, dict):
+        if is_table and isinstance(value, dict):
             cell.inside = [self._holder(value, path, torch_private.TENSOR_TABLES.get(key, "items"))]
-        else:
-            cell.inside = self._follow(value, path)
+            return
+        if not isinstance(value, torch.Tensor):
+            cell.inside = list(self._follow(value, path))
             if name in self._dynamic_names and not isinstance(value, torch.nn.Module):
                 self._open_every_attribute(value)
+        self._fake_tensors(cell, holder.kind if holder.kind in torch_private.TENSOR_TABLES.values() else "attribute")
+
+    def _fake_tensors(self, cell: Cell, kind: str) -> None:
+        fakes = {}
+        for place, tensor in tensors_at(cell.before).items():
+            path = ".".join([cell.path, *map(str, place)])
+            # A hook may have put something else there already, by a name that no code had mentioned.
+            if (kind != "attribute" or is_plain(tensor)) and read(cell.holder, cell.key) is cell.before:
+                cell.faked[place], fakes[place] = tensor, self.stand_in(tensor, Source(kind, path))
+            if isinstance(tensor, torch.nn.Parameter):
+                cell.inside.append(self._holder(vars(tensor), path, "object"))
+        if fakes:
+            cell.during = with_tensors(cell.before, fakes)
+            write(cell.holder, cell.key, cell.during)
 
     def _follow(self, value: Any, path: str) -> list[Holder]:
         if type(value) in weakref.ProxyTypes:
