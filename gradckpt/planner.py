@@ -30,11 +30,12 @@ from gradckpt.trace import Trace
 from gradckpt.units import format_bytes
 
 
-def eager_plan(trace: Trace, reserve: int | None) -> Plan:
+def eager_plan(trace: Trace, reserve: int | None, hardware: Hardware | None = None) -> Plan:
     """What autograd would do with the step."""
     graph = single_assignment(trace)
     g.remove_unused(graph)
-    return Expander(Problem(graph, [], trace.device, reserve, by_autograd=True, padded=False)).keep_all()
+    problem = Problem(graph, [], trace.device, reserve, by_autograd=True, hardware=hardware, padded=False)
+    return Expander(problem).keep_all()
 
 
 class Planner:

@@ -1,12 +1,11 @@
-"""Predicts ResNet-50 on an H100 (batch 256, bf16 autocast, channels-last) on a machine that has none.
+"""Predicts a torchvision model on an H100 (bf16 autocast, channels-last) on a machine that has none.
 
-Convolutions take their times and workspaces from a table measured on an H100 with torch 2.11. Everything else is
-modelled from memory bandwidth. Nothing is run, so every figure is a prediction.
+Convolutions of ResNet-50's shapes take their times and workspaces from a table measured on an H100 with torch 2.11.
+Everything else is modelled from arithmetic and memory bandwidth. Nothing is run, so every figure is a prediction.
 """
 
 import csv
 from pathlib import Path
-from typing import Annotated
 
 import torch
 import torchvision
@@ -18,51 +17,82 @@ from gradckpt.measure import time_model
 from gradckpt.measure.probe import Estimator
 from gradckpt.options import Options
 from gradckpt.plan.search import Search
-from gradckpt.planner import Planner
+from gradckpt.planner import Planner, eager_plan
+from gradckpt.profiling.blocks import Structure
+from gradckpt.profiling.methods import replaced_forwards
+from gradckpt.profiling.peers import around_blocks, around_chains
 from gradckpt.trace import trace_step
 from gradckpt.units import parse_budget
 
-MEASURED_EAGER_MIB, MEASURED_EAGER_MS = 10_850, 64
-_KEY = ("in_channels", "out_channels", "kernel", "stride", "in_size")
+TABLE_BATCH = 256
+KEY = ("in_channels", "out_channels", "kernel", "stride", "in_size")
+with Path(__file__).with_name("h100-resnet50-ops.csv").open() as file:
+    TABLE = {tuple(int(row[name]) for name in KEY): row for row in csv.DictReader(file)}
 
 
-def measured_cost(op, table):
-    """The seconds and workspace of a convolution or of half its backward."""
-    if op.target in ops.CONVOLUTIONS and op.args[6]:
-        kind, x, weight, stride = "input_grad", op, op.args[1], op.args[3]
+def measured_cost(op):
+    """The seconds and workspace of a convolution or of its backward, or None if the table lacks its shape."""
+    if op.target is ops.aten.convolution_backward.default:
+        (x, weight), stride = op.args[1:3], op.args[4]
+        kinds = [kind for kind, wanted in zip(["input_grad", "weight_grad"], op.args[10]) if wanted]
     elif op.target in ops.CONVOLUTIONS:
-        kind, (x, weight), stride = "conv", op.args[:2], op.args[3]
+        weight, stride = op.args[1], op.args[3]
+        x, kinds = (op, ["input_grad"]) if op.args[6] else (op.args[0], ["conv"])
     else:
-        kind, (x, weight), stride = "input_grad" if op.args[10][0] else "weight_grad", op.args[1:3], op.args[4]
-    filters, channels, size, _ = g.spec(weight).shape
-    row = table[channels, filters, size, stride[0], g.spec(x).shape[-1]]
-    return float(row[f"{kind}_ms"]) / 1e3, int(float(row[f"{kind}_workspace_mib"]) * 2**20)
+        return None
+    batch, channels, _, size = g.spec(x).shape
+    filters, _, kernel, _ = g.spec(weight).shape
+    row = TABLE.get((channels, filters, kernel, stride[0], size)) if g.spec(weight).shape[1] == channels else None
+    # The table's one large workspace is a copy of the images, padded to eight channels.
+    padded = g.nbytes(x) * 8 // 3 if channels == 3 else 0
+    if row is None:
+        return time_model.op_seconds(time_model.CUDA, op), padded
+    workspace = max(float(row[f"{kind}_workspace_mib"]) for kind in kinds) * 2**20
+    workspace += padded * (1 - TABLE_BATCH / batch)
+    return sum(float(row[f"{kind}_ms"]) for kind in kinds) / 1e3 * batch / TABLE_BATCH, int(workspace)
 
 
-def main(budgets: Annotated[list[str], typer.Argument()], verbose: bool = False) -> None:
-    with Path(__file__).with_name("h100-resnet50-ops.csv").open() as file:
-        table = {tuple(int(row[name]) for name in _KEY): row for row in csv.DictReader(file)}
-    model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
-    images = torch.empty(256, 3, 224, 224, memory_format=torch.channels_last)
-    with torch.autocast("cpu", torch.bfloat16):
-        trace = trace_step(model, (images,), prober=Estimator)
-    planner = Planner(trace, Options(kernels="fused"), hardware=time_model.CUDA)
-    for recipe in planner.problem.recipes:
-        for op in recipe.members:
-            if time_model.flops(op) and "convolution" in ops.name_of(op.target):
-                seconds, workspace = measured_cost(op, table)
-                recipe.seconds += seconds - time_model.op_seconds(time_model.CUDA, op)
-                recipe.workspace += workspace // (recipe.tiling.count if recipe.tiling else 1)
-    print(f"eager: {planner.eager_peak / 2**20:.0f} MiB predicted, {MEASURED_EAGER_MIB} MiB measured")
+def apply_table(problem):
+    for recipe in problem.recipes:
+        costs = {op: cost for op in recipe.members if (cost := measured_cost(op))}
+        slower = time_model.SMALLER_CALLS if recipe.tiling else 1
+        for op, (seconds, _) in costs.items():
+            recipe.seconds += slower * (seconds - time_model.op_seconds(time_model.CUDA, op))
+        workspace = max((workspace for _, workspace in costs.values()), default=0)
+        by_sample = recipe.tiling and not any(recipe.tiling.dims.values())
+        recipe.workspace += workspace // recipe.tiling.count if by_sample else workspace
+    return problem
+
+
+def main(name: str, budgets: list[str], batch: int = 256, verbose: bool = False) -> None:
+    """A budget may also be `half`, of what per-block checkpoints need."""
+    model = torchvision.models.get_model(name).to(memory_format=torch.channels_last)
+    images = torch.empty(batch, 3, 224, 224, memory_format=torch.channels_last)
+
+    def trace():
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            return trace_step(model, (images,), prober=Estimator)
+
+    def with_autograd():
+        plan = eager_plan(trace(), None, time_model.CUDA)
+        apply_table(plan.problem)
+        return plan
+
+    def report(method, plan):
+        print(f"{name} {method:8} {plan.peak / 2**20:6.0f} MiB {plan.seconds * 1e3:6.1f} ms")
+        if verbose and plan.problem.fused:
+            alive = plan.alive_at(int(plan.memory.argmax()))[:6]
+            print("  at the peak:", ", ".join(f"{value.meta['name']} {g.nbytes(value) >> 20}" for value in alive))
+
+    report("eager", eager := with_autograd())
+    structure = Structure(model, eager)
+    with replaced_forwards(around_blocks(structure) | around_chains(structure)):
+        report("blocks", blocks := with_autograd())
+    problem = apply_table(Planner(trace(), Options(kernels="fused"), hardware=time_model.CUDA).problem)
     for text in budgets:
-        budget = parse_budget(text)
-        limit = budget.bytes or (budget.share and int(budget.share * MEASURED_EAGER_MIB * 2**20))
-        plan = Search(planner.problem).within(limit) if limit else Search(planner.problem).leanest()
-        milliseconds = plan.seconds * 1e3
-        share = milliseconds / MEASURED_EAGER_MS
-        print(f"{text:8} {plan.peak / 2**20:6.0f} MiB {milliseconds:5.1f} ms, {share:.2f} of eager's measured time")
-        if verbose:
-            print("  at the peak:", *(value.meta["name"] for value in plan.alive_at(int(plan.memory.argmax()))[:6]))
+        budget = parse_budget(blocks.peak // 2 if text == "half" else text)
+        limit = budget.bytes or (budget.share and int(budget.share * eager.peak))
+        report(text, Search(problem).within(limit) if limit else Search(problem).leanest())
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from gradckpt.runtime import primitives
 _MATRIX_PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
 # How many times an op goes over its arguments, where that is more than once.
 _PASSES = {"batch_norm": 2.0, "layer_norm": 1.5, "group_norm": 2.0, "softmax": 2.0, "max_pool": 3.0, "upsample": 2.0}
+SMALLER_CALLS = 1.1  # how much slower a library call is by tiles
 
 
 @dataclass(frozen=True)

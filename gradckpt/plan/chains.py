@@ -15,8 +15,8 @@ from gradckpt.plan import tiling
 from gradckpt.plan.recipes import Recipe, arguments_of, outputs_of
 from gradckpt.runtime import primitives
 
-_LONGEST = 12
-_SMALLER_CALLS = 1.1  # how much slower a library call is by tiles
+_LONGEST, _LONGEST_REPLAY = 12, 32
+_SMALLEST_TILED = 2**16
 _UNPACKERS = (primitives.unpack_bits, primitives.unpack_pool_indices)
 _FROM_PACKED = (*_UNPACKERS, primitives.relu_backward_from_bits)
 # Slow unless fused: in a fused plan they never run on their own.
@@ -67,7 +67,7 @@ class Chains:
     alternatives: dict[Node, list[Node]]  # the ops besides its producer that give a value
     protected: set[Node]
     fused: bool
-    smallest_tiled: int  # in bytes
+    largest: int  # the bytes of the step's largest tensor
 
     def ending_in(self, last: Node, workspace: Callable[[Node], int]) -> Iterator[Recipe]:
         seen = set()
@@ -84,6 +84,30 @@ class Chains:
         for cut in tiling.by_channel(last):
             yield from self._tiled([last], outputs_of(last), cut, workspace)
 
+    def replaying(
+        self, last: Node, within: Callable[[Node], bool], workspace: Callable[[Node], int]
+    ) -> Iterator[Recipe]:
+        """The forward op `last` by tiles, together with all that leads up to it `within` a segment."""
+        members: dict[Node, None] = {}
+        seen: set[Node] = set()
+
+        def visit(op: Node) -> None:
+            for arg in tiling.batched_arguments(op) or ():
+                if arg not in seen and not g.is_view(arg) and len(seen) < _LONGEST_REPLAY:
+                    seen.add(arg)
+                    source = self._source(arg, packed=False)
+                    if source and within(source) and tiling.batched_arguments(source):
+                        visit(source)
+            members[op] = None
+
+        visit(last)
+        heavy = [op for op in members if flops(op)]
+        made = {value for op in members for value in outputs_of(op)}
+        # `ending_in` offers the chains that stop at a convolution or a matrix product.
+        is_deep = any(arg in made for op in heavy for arg in op.all_input_nodes)
+        if is_deep and made.isdisjoint(map(g.root, arguments_of(members))):
+            yield from self._recipes(list(members), outputs_of(last), True, workspace)
+
     def fused_recipe(self, members: list[Node], outputs: list[Node]) -> Recipe:
         passes = 2 if any(op.target in _TWO_PASSES for op in members) else 1
         moved = _fused_traffic(members, []) + traffic(outputs)
@@ -92,8 +116,11 @@ class Chains:
 
     def _recipes(self, members: list[Node], outputs: list[Node], tiled: bool, workspace: Callable) -> Iterator[Recipe]:
         if tiled:
-            if cut := tiling.by_batch(members, outputs):
-                yield from self._tiled(members, outputs, cut, workspace)
+            for cut in tiling.by_batch(members, outputs):
+                recipes = list(self._tiled(members, outputs, cut, workspace))
+                yield from recipes
+                if not any(recipe.workspace > self.largest / 6 for recipe in recipes):
+                    break  # finer tiles would save too little
         elif len(members) > 1 or members[0].target in _REDUCTIONS:
             yield self.fused_recipe(members, outputs)
 
@@ -104,7 +131,7 @@ class Chains:
         touched = [node for op in members for node in [*op.all_input_nodes, *g.results(op)]]
         fused = {op for op in members if self.fused and is_fusible(op)}
         apart = [op for op in members if op not in fused]
-        if max(map(g.nbytes, touched)) < self.smallest_tiled or (not apart and all(map(_is_elementwise, members))):
+        if max(map(g.nbytes, touched)) < max(_SMALLEST_TILED, self.largest // 16) or (not apart and all(map(_is_elementwise, members))):
             return
         estimate = _tile_workspace(members, outputs, cut, fused, workspace)
         works_in_place = flops(members[0]) and any(
@@ -112,7 +139,7 @@ class Chains:
         )
         if len(members) == 1 and estimate >= workspace(members[0]) and not works_in_place:
             return
-        seconds = _SMALLER_CALLS * sum(time_model.op_seconds(self.hardware, op) for op in apart)
+        seconds = time_model.SMALLER_CALLS * sum(time_model.op_seconds(self.hardware, op) for op in apart)
         # What is not sliced is read once for each tile, and a slice of channels is copied.
         moved = (cut.count - 1) * traffic(arg for arg in arguments if arg not in cut.dims)
         moved += traffic(arg for arg in arguments if cut.dims.get(arg))

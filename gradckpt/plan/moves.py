@@ -37,6 +37,7 @@ from gradckpt.plan.timeline import (
     edit,
     entry_point,
     events_before,
+    excess,
     is_read_after,
     settle_changes,
     undo,
@@ -230,10 +231,10 @@ def _propose(t, rng, urn, crowded, culprits):
 @entry_point
 def anneal_round(t, rng, urn, steps, budget, temperature, best_slots, best_seconds):
     """Tries `steps` moves. A plan that fits and beats `best_seconds` goes to `best_slots`. Returns the best time."""
-    excess, fines, seconds = 0, 0.0, 0.0
+    total, fines, seconds = 0, 0.0, 0.0
     for slot in range(len(t.slots)):
-        excess += max(t.memory[slot] - budget, 0)
-        fines += max(t.memory[slot] - budget, 0) * t.prices[slot // BLOCK]
+        total += excess(t.memory[slot] - budget, budget)
+        fines += excess(t.memory[slot] - budget, budget) * t.prices[slot // BLOCK]
         seconds += t.seconds[t.slots[slot]] if t.slots[slot] != EMPTY else 0.0
     crowded, culprits = _find_culprits(t, rng, budget)
     for _ in range(steps):
@@ -244,8 +245,8 @@ def anneal_round(t, rng, urn, steps, budget, temperature, best_slots, best_secon
             slower = added_seconds(t)
             if slower + fine <= allowed:
                 commit(t)
-                seconds, excess, fines = seconds + slower, excess + over, fines + fine
-                if excess == 0 and seconds < best_seconds * (1 - 1e-9):
+                seconds, total, fines = seconds + slower, total + over, fines + fine
+                if total == 0 and seconds < best_seconds * (1 - 1e-9):
                     best_seconds = seconds
                     for slot in range(len(t.slots)):
                         best_slots[slot] = t.slots[slot]

@@ -5,7 +5,7 @@ Two departures: a checkpoint is charged only for what was computed since the one
 once; and the table's memory is only a guide, with each answer judged by the simulator.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import numba
 import numpy
@@ -15,6 +15,7 @@ from gradckpt.plan.schedule import Expander, Nesting, Plan, without_unused
 
 _LEVELS = 200
 _KEEP = 0
+_CURVE_STEP = 0.9
 
 
 @numba.njit(cache=True)
@@ -91,9 +92,14 @@ class Partitioner:
         plans = [self.keep_all, *filter(None, self._plans.values())]
         return min(plans, key=lambda plan: (max(plan.peak, budget), plan.seconds))
 
-    def curve(self, memories: Iterable[int]) -> list[Plan]:
-        """A plan near each amount of memory that has one."""
-        return [self.keep_all, *filter(None, map(self._solve, memories))]
+    def curve(self) -> list[Plan]:
+        """Plans from keeping everything down to the leanest found."""
+        memory = self.keep_all.peak
+        while memory := int(_CURVE_STEP * memory):
+            if not self._solve(memory):
+                break
+        self.within(0)
+        return [self.keep_all, *filter(None, self._plans.values())]
 
     def _solve(self, memory: int) -> Plan | None:
         if memory not in self._plans:

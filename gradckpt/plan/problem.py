@@ -18,7 +18,6 @@ from gradckpt.runtime import primitives
 
 # Cross-entropy holds its log-probabilities, their gradient and the logits' gradient at once.
 _LOSS_RESERVE = 3
-_SMALLEST_TILED = 2**16
 
 
 @dataclass
@@ -111,7 +110,7 @@ class Problem:
         alternatives: defaultdict[Node, list[Node]] = defaultdict(list)
         all_ops = [node for node in self.graph.nodes if g.is_op(node)]
         largest = max((self.size(value) for op in all_ops for value in outputs_of(op)), default=0)
-        chains = Chains(self.costs, alternatives, self.protected, self.fused, max(_SMALLEST_TILED, largest // 16))
+        chains = Chains(self.costs, alternatives, self.protected, self.fused, largest)
         for op in all_ops:
             if op.meta.get("unless") in self.plain:
                 continue
@@ -134,8 +133,18 @@ class Problem:
                 alternatives[outputs_of(op)[0]].append(op)
         for op in [] if self.by_autograd else list(self.plain):
             if not g.is_pinned(op):
-                for recipe in chains.ending_in(op, lambda member: self.plain[member].workspace):
+                for recipe in self._kernels_ending_in(op, chains):
                     self._offer(recipe)
+
+    def _kernels_ending_in(self, op: Node, chains: Chains) -> Iterator[Recipe]:
+        def workspace(member: Node) -> int:
+            return self.plain[member].workspace
+
+        yield from chains.ending_in(op, workspace)
+        part = self.part_of(op)
+        readers = (reader for value in outputs_of(op) for reader in g.readers(value) if g.is_op(reader))
+        if any(part < self.part_of(reader) < self.segments for reader in readers):
+            yield from chains.replaying(op, lambda member: self.part_of(member) == part, workspace)
 
     def _offer(self, recipe: Recipe) -> list[Recipe]:
         backward = [self.part_of(op) for op in recipe.members if op.meta["backward"]]

@@ -1,20 +1,30 @@
 """Finds the plan that a user's goal asks for. Every search is seeded and bounded by steps, never by the clock."""
 
-from collections.abc import Callable, Collection
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx.node import map_arg
 
 from gradckpt import graph as g
 from gradckpt.measure.time_model import flops
+from gradckpt.plan.annealing import Found, Heat
 from gradckpt.plan.partition import Partitioner
 from gradckpt.plan.problem import Problem
 from gradckpt.plan.recipes import Recipe
 from gradckpt.plan.refine import Refiner
 from gradckpt.plan.schedule import Plan, from_keys
 
-_QUICK = 0.25
 _MEASURING_ROUNDS = 4
+# Each pair runs side by side. A cool run stays near a good start and a hot one finds plans far from it, and neither is
+# always the better.
+_SQUEEZE = Heat(0.5, 0.01, 0.0005), Heat(1.5, 0.01, 0.001)
+_POLISH = Heat(0.5, 0.01, 0.0005), Heat(0.7, 0.01, 0.3)
+_REPAIR = Heat(0.1, 0.01, 0.1), Heat(0.4, 0.01, 0.03)
+_GENTLE = Heat(0.3, 0.03, 0.003, 1.1, gaps=(0.1, 0.03)), Heat(0.2, 0.05, 0.003, 1.04, gaps=(0.1, 0.1))
+_STEEP = Heat(0.5, 0.1, 0.01, 1.1, gaps=(0.4, 0.02)), Heat(1.0, 0.5, 0.01, 1.1, gaps=(0.3, 0.02))
 
 
 @dataclass
@@ -25,73 +35,81 @@ class Search:
     def __post_init__(self) -> None:
         self.partitioner = Partitioner(self.problem, self.unreplayable)
         self.eager_seconds = self.partitioner.keep_all.seconds
-        self._refiner: Refiner | None = None
-        self._seed = 0
+        self._seeds = itertools.count()
 
     def within(self, budget: int, start: Plan | None = None, effort: float = 1.0) -> Plan:
         """The fastest plan found within `budget`, or else the leanest. All of its recipes are measured."""
-        plan = self._attempt(budget, start, effort)
-        for round_ in reversed(range(_MEASURING_ROUNDS)):
-            if not plan.unmeasured:
-                break
-            estimated, plan, self._refiner = plan.peak, confirmed(plan), None
+        if self.problem.by_autograd:
+            return self.partitioner.within(budget)
+        plan = start or self.partitioner.within(budget)
+        if plan is not self.partitioner.keep_all or plan.peak > budget or self.problem.fused:
+            plan = self._refine(plan, budget, _POLISH if start else _SQUEEZE, effort)
+        for rounds_left in reversed(range(_MEASURING_ROUNDS)):
+            estimated, plan = plan.peak, confirmed(plan)
             if plan.peak <= max(budget, estimated):
                 break
-            if not round_ and effort > _QUICK:
-                self.problem.withdraw(r for r in self.problem.recipes if not r.measured and r.tiling)
-            plan = self._refine(plan, budget, effort / 2)
+            if not rounds_left:
+                self.problem.withdraw(r for r in self.problem.recipes if r.tiling and not r.measured)
+            plan = self._refine(plan, budget, _REPAIR, effort / 3)
         return confirmed(plan)
 
-    def leanest(self, seconds: float = float("inf")) -> Plan:
-        """The plan with the least memory that was found within that time."""
-        best = self.partitioner.within(0)
-        if best.seconds > seconds:
-            best = self.within(self.partitioner.keep_all.peak, None, _QUICK)
-        *earlier, best = self._descend(best, lambda plan, best: plan.seconds <= seconds)
-        # The last steps down buy memory at any price, so a plan from before them may be the better start.
-        polished = [self.within(best.peak, start, 0.5) for start in [*earlier[-3:][:1], best]]
-        return min((plan for plan in [best, *polished] if plan.peak <= best.peak), key=lambda plan: plan.seconds)
+    def leanest(self, seconds: float = math.inf) -> Plan:
+        """The plan with the least memory that was found within that time, or else the fastest."""
+
+        def cost(plan: Plan | Found) -> tuple:
+            return max(plan.seconds, seconds), plan.peak, plan.seconds
+
+        if seconds == math.inf:
+            return self._cheapest(self.partitioner.within(0), _STEEP, cost)
+        best = self._cheapest(self.partitioner.keep_all, (_GENTLE[0], _STEEP[0]), cost)
+        # A descent passes each size in haste, so a slower look at a smaller one may still be in time.
+        ratio = 0.85
+        while ratio < 0.99 and best.seconds <= seconds and not self.problem.by_autograd:
+            budget = int(best.peak * ratio)
+            best = min(best, self.within(budget, best, 0.25), key=cost)
+            ratio = ratio if best.peak <= budget else ratio**0.4
+        return best
 
     def knee(self, eager_peak: int) -> Plan:
         """The plan beyond which each 1% of eager's memory costs more than 1% of eager's time."""
 
-        def cost(plan: Plan) -> float:
+        def cost(plan: Plan | Found) -> float:
             return plan.peak / max(eager_peak, 1) + plan.seconds / self.eager_seconds
 
-        shares = (0.7**step for step in range(12))
-        start = min(self.partitioner.curve(int(share * eager_peak) for share in shares), key=cost)
-        start = self.within(start.peak, start, _QUICK)
-        best = self._descend(start, lambda plan, best: cost(plan) < cost(best), ratio=0.85, finest=0.93)[-1]
-        return self.within(best.peak, best, 0.5)
+        return self._cheapest(self.partitioner.keep_all, _GENTLE, cost)
 
-    def _descend(
-        self, start: Plan, acceptable: Callable[[Plan, Plan], bool], ratio: float = 0.8, finest: float = 0.98
-    ) -> list[Plan]:
-        """Ever leaner plans: lowers the budget in ever smaller steps, for as long as the plans are acceptable."""
+    def _cheapest(self, start: Plan, heats: Sequence[Heat], cost: Callable[[Any], Any]) -> Plan:
+        if self.problem.by_autograd:
+            return min(self.partitioner.curve(), key=cost)
+        best = self._descend(start, heats, cost)
+        polished = self.within(best.peak, best, 0.5)
+        return polished if best.unmeasured else min(polished, best, key=cost)
+
+    def _descend(self, start: Plan, heats: Sequence[Heat], cost: Callable[[Any], Any]) -> Plan:
+        """The cheapest plan on the way down. A short run first finds out which of the promising tiles are refused."""
         plans = [start]
-        while ratio < finest:
-            best = plans[-1]
-            budget = int(best.peak * ratio)
-            plan = self.within(budget, best, _QUICK)
-            improved = plan.peak < 0.995 * best.peak and acceptable(plan, best)
-            plans += [plan] * improved
-            ratio = ratio if improved and plan.peak <= budget else ratio**0.5
-        return plans
+        for attempt, effort in enumerate([0.15, 0.5, 0.3, 0.3][self.problem.fused :]):
+            refiner, met = self._anneal(start, None, heats, effort)
+            plan = refiner.plan(min(met, key=cost))
+            if self.problem.fused:
+                return plan  # each takes seconds to measure, and none is refused
+            estimated = plan.peak
+            plans.append(confirmed(plan))
+            if attempt and plans[-1].peak <= 1.01 * estimated:
+                break
+        return min(plans, key=cost)
 
-    def _attempt(self, budget: int, start: Plan | None, effort: float) -> Plan:
-        nested = self.partitioner.within(budget) if start is None or self.problem.by_autograd else start
-        if self.problem.by_autograd or (
-            nested is self.partitioner.keep_all and nested.peak <= budget and not self.problem.fused
-        ):
-            return nested
-        return self._refine(nested, budget, effort)
+    def _refine(self, start: Plan, budget: int, heats: Sequence[Heat], effort: float) -> Plan:
+        refiner, met = self._anneal(start, budget, heats, effort)
+        return refiner.plan(min(met, key=lambda found: (max(found.peak, budget), found.seconds)), budget)
 
-    def _refine(self, start: Plan, budget: int, effort: float) -> Plan:
-        self._refiner = self._refiner or Refiner(self.problem)
-        self._seed += 1
-        if not all(step in self._refiner.recipe_ids for step in start.steps):
+    def _anneal(
+        self, start: Plan, budget: int | None, heats: Sequence[Heat], effort: float
+    ) -> tuple[Refiner, list[Found]]:
+        refiner = Refiner(self.problem)
+        if not all(step in refiner.recipe_ids for step in start.steps):
             start = from_keys(self.problem, [step.key for step in start.steps])
-        return self._refiner.refine(start, budget, effort, self._seed)
+        return refiner, refiner.search(start, budget, heats, effort, next(self._seeds))
 
 
 def _likeness(recipe: Recipe) -> tuple:

@@ -15,7 +15,8 @@ from gradckpt import ops
 from gradckpt.ops import aten
 from gradckpt.runtime import primitives
 
-BATCH_TILES, CHANNEL_TILES = 8, 8
+_BATCH_TILES = {"batch": 8, "fine": 16}
+_CHANNEL_TILES = 8
 
 # The positions of the arguments that have a row for each sample.
 _BY_SAMPLE: dict[object, tuple[int, ...]] = {
@@ -64,19 +65,22 @@ def batched_arguments(op: Node) -> list[Node] | None:
     return None
 
 
-def by_batch(members: Sequence[Node], outputs: Sequence[Node]) -> Tiling | None:
+def by_batch(members: Sequence[Node], outputs: Sequence[Node]) -> Iterator[Tiling]:
+    """From coarse to fine."""
     sliced: set[Node] = set()
     whole: set[Node] = set()
     for op in members:
         batched = batched_arguments(op)
         if not batched:
-            return None
+            return
         sliced.update(batched, (g.root(result) for result in g.results(op)))
         whole.update(arg for arg in op.all_input_nodes if arg not in batched)
-    sizes = {g.spec(node).shape[0] for node in sliced}
-    if sliced & whole or len(sizes) > 1 or min(sizes) < 2:
-        return None
-    return Tiling("batch", min(BATCH_TILES, *sizes), dict.fromkeys(sliced, 0), (0,) * len(outputs))
+    size, *others = {g.spec(node).shape[0] for node in sliced}
+    for label, count in _BATCH_TILES.items():
+        if sliced.isdisjoint(whole) and not others and size > 1:
+            yield Tiling(label, min(count, size), dict.fromkeys(sliced, 0), (0,) * len(outputs))
+        if count >= size:
+            break
 
 
 def by_channel(op: Node) -> Iterator[Tiling]:
@@ -87,7 +91,7 @@ def by_channel(op: Node) -> Iterator[Tiling]:
         channels = min(g.spec(arg).shape[dim] if g.spec(arg).numel else 0 for arg, dim in sliced.items())
         if channels > 1 and len(sliced) == sum(op.args[place] is not None for place in dims):
             outputs = tuple(output_dims[result.args[1]] for result in g.results(op))
-            yield Tiling(label, min(CHANNEL_TILES, channels), sliced, outputs)
+            yield Tiling(label, min(_CHANNEL_TILES, channels), sliced, outputs)
 
     if op.target is aten.native_batch_norm_backward.default and op.args[7]:
         yield from tiling("channel", {0: 1, 1: 1, 2: 0, 5: 0, 6: 0}, (1, 0, 0))

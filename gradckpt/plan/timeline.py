@@ -16,6 +16,7 @@ EMPTY, BEFORE, AFTER = numpy.int64(-1), numpy.int64(-1), numpy.int64(1)
 BLOCK = 32
 SPARE_EVENTS = 8  # for each value, between one laying out and the next
 SPACING = 6  # slots to a step
+_SURCHARGE = 32  # one part in this many of the budget
 
 # Columns of `Timeline.recipes`, whose lists lie in `Timeline.lists`.
 INPUTS, OUTPUTS, END, WORKSPACE, OVERWRITES, FIRST_PART, LAST_PART, PINNED, TWIN, ANCHOR, HOME = range(11)
@@ -177,8 +178,14 @@ def settle_changes(t):
 
 
 @compiled
+def excess(above, budget):
+    """The bytes above the budget, plus a surcharge for any at all, or the last few would never be worth removing."""
+    return above + budget // _SURCHARGE if above > 0 else 0
+
+
+@compiled
 def added_excess(t, budget):
-    """How much the edit adds to the sum, over all slots, of the bytes above the budget: plainly, and at `prices`."""
+    """How much the edit adds to the sum of the excess over all slots: plainly, and at `prices`."""
     total, priced, level = 0, 0.0, 0
     for n in range(t.counters[CHANGES] - 1):
         level += t.changes[n, 1]
@@ -188,7 +195,7 @@ def added_excess(t, budget):
             if t.tallest[block] + above + max(level, 0) > 0:
                 added = 0
                 for slot in range(max(start, block * BLOCK), min(end, (block + 1) * BLOCK)):
-                    added += max(t.memory[slot] + above + level, 0) - max(t.memory[slot] + above, 0)
+                    added += excess(t.memory[slot] + above + level, budget) - excess(t.memory[slot] + above, budget)
                 total += added
                 priced += added * t.prices[block]
     return total, priced

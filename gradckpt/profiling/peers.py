@@ -28,24 +28,32 @@ def peer_method(subject: Subject, peer: Peer) -> Method | None:
     return (_per_block if peer.kind == "blocks" else _sequential)(subject, peer.name, structure)
 
 
-def _per_block(subject: Subject, name: str, structure: Structure) -> Method | None:
-    blocks = structure.blocks()
-    around_blocks: dict[nn.Module, Callable] = {}
-    for block in blocks:
+def around_blocks(structure: Structure) -> dict[nn.Module, Callable]:
+    forwards: dict[nn.Module, Callable] = {}
+    for block in structure.blocks():
         forward = partial(_on_copies, block.forward) if structure.overwrites_its_input(block) else block.forward
-        around_blocks[block] = partial(_checkpointed, forward)
+        forwards[block] = partial(_checkpointed, forward)
+    return forwards
+
+
+def around_chains(structure: Structure) -> dict[nn.Module, Callable]:
+    """The first layer of a chain runs them all, and the others pass its result on."""
+    forwards: dict[nn.Module, Callable] = {}
+    for first, *others in structure.chains(structure.blocks()):
+        forwards |= dict.fromkeys(others, _unchanged)
+        forwards[first] = partial(_checkpointed, partial(_in_turn, [layer.forward for layer in (first, *others)]))
+    return forwards
+
+
+def _per_block(subject: Subject, name: str, structure: Structure) -> Method | None:
+    blocks, chains = around_blocks(structure), around_chains(structure)
     note = f"torch.utils.checkpoint around {count_of(len(blocks), 'block')}"
-    if chains := structure.chains(blocks):
-        # The first layer of a chain runs them all, and the others pass its result on.
-        around_chains: dict[nn.Module, Callable] = {layer: _unchanged for chain in chains for layer in chain}
-        for chain in chains:
-            around_chains[chain[0]] = partial(_checkpointed, partial(_in_turn, [layer.forward for layer in chain]))
+    if runs := sum(forward is not _unchanged for forward in chains.values()):
         try:
-            with_chains = f"{note} and {count_of(len(chains), 'run')} of loose layers"
-            return _with_forwards(subject, name, around_blocks | around_chains, with_chains)
+            return _with_forwards(subject, name, blocks | chains, f"{note} and {count_of(runs, 'run')} of loose layers")
         except GradckptError:
             pass  # Python came between two layers where no op shows it, as in `norm(lstm(x)[0])`
-    return _with_forwards(subject, name, around_blocks, note) if blocks else None
+    return _with_forwards(subject, name, blocks, note) if blocks else None
 
 
 def _sequential(subject: Subject, name: str, structure: Structure) -> Method | None:
