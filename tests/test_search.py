@@ -48,9 +48,9 @@ def test_the_added_time_is_within_five_percent_of_the_optimum(name, share):
 def test_the_incremental_simulator_agrees_with_the_plain_one_after_many_edits(name):
     problem = planner_for(name).problem
     start, refiner = Search(problem).partitioner.keep_all, Refiner(problem)
-    t = refiner.timeline(numpy.array([refiner.recipe_ids[step] for step in start.steps]))
+    t = refiner.tables.timeline(numpy.array([refiner.recipe_ids[step] for step in start.steps]))
     t.prices[:] = 1e-9
-    urn, rng = numpy.arange(len(refiner.values)), numpy.ones(1, numpy.uint64)
+    urn, rng = numpy.arange(len(refiner.tables.values)), numpy.ones(1, numpy.uint64)
     moves.anneal_round(t, rng, urn, 20_000, start.peak // 2, 1e-3, t.slots.copy(), 0.0)
     plan = Plan(problem, [refiner.all_recipes[index] for index in steps_in(t.slots)])
     assert plan.steps != start.steps

@@ -86,7 +86,8 @@ def main(name: str, budgets: list[str], batch: int = 256, verbose: bool = False)
 
     report("eager", eager := with_autograd())
     structure = Structure(model, eager)
-    with replaced_forwards(around_blocks(structure) | around_chains(structure)):
+    stem = around_chains(structure) if isinstance(model, torchvision.models.ResNet) else {}
+    with replaced_forwards(around_blocks(structure) | stem):
         report("blocks", blocks := with_autograd())
     problem = apply_table(Planner(trace(), Options(kernels="fused"), hardware=time_model.CUDA).problem)
     for text in budgets:

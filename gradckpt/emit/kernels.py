@@ -14,6 +14,7 @@ from gradckpt import ops, runtime, torch_private
 from gradckpt.emit import spelling
 from gradckpt.measure.probe import Prober, leaves, same_bits
 from gradckpt.plan.recipes import Recipe, Use, arguments_of
+from gradckpt.plan.tiling import for_any_rows
 from gradckpt.runtime.kernel import compile_together
 from gradckpt.runtime.module import execute
 
@@ -44,7 +45,9 @@ def definition(recipe: Recipe) -> str:
     parameters = list(names.values())
 
     def expression(node: Node) -> str:
-        return names.get(node) or spelling.call(node.target, node.args, node.kwargs, expression)
+        if node in names:
+            return names[node]
+        return spelling.call(node.target, for_any_rows(node) if recipe.tiling else node.args, node.kwargs, expression)
 
     lines = []
     last_reader = {value: op for op in recipe.members for value in g.inputs(op)}

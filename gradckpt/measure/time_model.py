@@ -25,11 +25,14 @@ class Hardware:
     bandwidth: float  # bytes a second
     launch: float  # seconds for each op
     overlaps: bool  # whether arithmetic hides memory traffic
+    batch_norm_passes: float  # over its input, in training
 
 
 # Fitted to two x86 cores and to an H100. Plans depend only on the ratios.
-CPU = Hardware(flops=110e9, low_precision_flops=110e9, bandwidth=7e9, launch=10e-6, overlaps=False)
-CUDA = Hardware(flops=330e12, low_precision_flops=620e12, bandwidth=2.75e12, launch=6e-6, overlaps=True)
+CPU = Hardware(flops=110e9, low_precision_flops=110e9, bandwidth=7e9, launch=10e-6, overlaps=False, batch_norm_passes=2)
+CUDA = Hardware(
+    flops=330e12, low_precision_flops=620e12, bandwidth=2.75e12, launch=6e-6, overlaps=True, batch_norm_passes=5.5
+)
 
 
 def flops(op: Node) -> int:
@@ -58,7 +61,9 @@ def traffic(nodes: Iterable[Node]) -> int:
     return sum(min(spec.nbytes, spec.numel * spec.dtype.itemsize) for spec in tensors)
 
 
-def passes(op: Node) -> float:
+def passes(hardware: Hardware, op: Node) -> float:
+    if op.target in ops.BATCH_NORMS and op.args[5]:
+        return hardware.batch_norm_passes
     if op.target in (primitives.batch_norm_apply, primitives.batch_norm_statistics):
         return 1.0
     name = ops.name_of(op.target)
@@ -84,7 +89,7 @@ def seconds(hardware: Hardware, members: Iterable[Node], moved: float, launches:
 
 
 def op_seconds(hardware: Hardware, op: Node) -> float:
-    moved = passes(op) * traffic(read_arguments(op)) + traffic(g.results(op))
+    moved = passes(hardware, op) * traffic(read_arguments(op)) + traffic(g.results(op))
     launches = 16 if op.target in (primitives.pack_bits, primitives.relu_backward_from_bits) else 1
     return seconds(hardware, [op], moved * (1.5 if launches > 1 else 1), launches)
 

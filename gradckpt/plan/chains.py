@@ -93,10 +93,10 @@ class Chains:
 
         def visit(op: Node) -> None:
             for arg in tiling.batched_arguments(op) or ():
-                if arg not in seen and not g.is_view(arg) and len(seen) < _LONGEST_REPLAY:
-                    seen.add(arg)
-                    source = self._source(arg, packed=False)
-                    if source and within(source) and tiling.batched_arguments(source):
+                if g.root(arg) not in seen and _is_reachable(arg, tiled=True) and len(seen) < _LONGEST_REPLAY:
+                    seen.add(g.root(arg))
+                    source = self._source(g.root(arg), packed=False)
+                    if source and source not in members and within(source) and tiling.batched_arguments(source):
                         visit(source)
             members[op] = None
 
@@ -104,7 +104,7 @@ class Chains:
         heavy = [op for op in members if flops(op)]
         made = {value for op in members for value in outputs_of(op)}
         # `ending_in` offers the chains that stop at a convolution or a matrix product.
-        is_deep = any(arg in made for op in heavy for arg in op.all_input_nodes)
+        is_deep = any(not made.isdisjoint(g.inputs(op)) for op in heavy)
         if is_deep and made.isdisjoint(map(g.root, arguments_of(members))):
             yield from self._recipes(list(members), outputs_of(last), True, workspace)
 
@@ -131,7 +131,9 @@ class Chains:
         touched = [node for op in members for node in [*op.all_input_nodes, *g.results(op)]]
         fused = {op for op in members if self.fused and is_fusible(op)}
         apart = [op for op in members if op not in fused]
-        if max(map(g.nbytes, touched)) < max(_SMALLEST_TILED, self.largest // 16) or (not apart and all(map(_is_elementwise, members))):
+        if max(map(g.nbytes, touched)) < max(_SMALLEST_TILED, self.largest // 16) or (
+            not apart and all(map(_is_elementwise, members))
+        ):
             return
         estimate = _tile_workspace(members, outputs, cut, fused, workspace)
         works_in_place = flops(members[0]) and any(
@@ -242,7 +244,9 @@ def _fused_traffic(fused: list[Node], others: list[Node]) -> int:
 def _is_reachable(arg: Node, tiled: bool) -> bool:
     """Whether the views between `arg` and its value can be taken inside a kernel."""
     while g.is_view(arg):
-        if tiled or not isinstance(arg.target, ops.OpOverload) or arg.target is aten.as_strided.default:
+        if not isinstance(arg.target, ops.OpOverload) or arg.target is aten.as_strided.default:
+            return False
+        if tiled and not tiling.keeps_samples_apart(arg):
             return False
         arg = g.argument(arg)
     return True

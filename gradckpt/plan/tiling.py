@@ -30,6 +30,7 @@ _BY_SAMPLE: dict[object, tuple[int, ...]] = {
     aten.native_layer_norm.default: (0,),
     aten.mm.default: (0,),
     aten.addmm.default: (1,),
+    aten.bmm.default: (0, 1),
     primitives.batch_norm_apply: (0,),
     primitives.pack_bits: (0,),
     primitives.unpack_bits: (0,),
@@ -37,6 +38,9 @@ _BY_SAMPLE: dict[object, tuple[int, ...]] = {
     primitives.pack_pool_indices: (0,),
     primitives.unpack_pool_indices: (0,),
 }
+# The position of the dimension that each works along.
+_SOFTMAXES = {aten._softmax.default: 1, aten._softmax_backward_data.default: 2}
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +62,8 @@ def batched_arguments(op: Node) -> list[Node] | None:
         return None if unbatched else [g.argument(op, place) for place in _BY_SAMPLE[op.target]]
     if op.target is aten.convolution_backward.default:
         return [g.argument(op), g.argument(op, 1)] if list(op.args[10]) == [True, False, False] else None
+    if op.target in _SOFTMAXES:
+        return op.all_input_nodes if op.args[_SOFTMAXES[op.target]] % len(shape) else None
     if op.target is aten.cat.default:
         return op.all_input_nodes if len(op.args) > 1 and op.args[1] % len(shape) else None
     if ops.has_tag(op.target, torch.Tag.pointwise) or op.target is aten._to_copy.default:
@@ -65,22 +71,50 @@ def batched_arguments(op: Node) -> list[Node] | None:
     return None
 
 
+def keeps_samples_apart(view: Node) -> bool:
+    """Whether an equal share of the rows of `view` is the same view of that share of its base's rows."""
+    base = g.argument(view)
+    if not (g.spec(view).shape and g.spec(base).shape and g.spec(view).numel):
+        return False
+    if view.target is aten.permute.default:
+        return view.args[1][0] == 0  # type: ignore[index]
+    if view.target is aten.transpose.int:
+        return all(dim % len(g.spec(base).shape) for dim in view.args[1:])  # type: ignore[operator]
+    return view.target in _RESHAPES or (view.target is aten.expand.default and g.spec(view) == g.spec(base))
+
+
+def for_any_rows(view: Node) -> tuple:
+    """The arguments of `view`, for a tile."""
+    has_sizes = view.target in (*_RESHAPES, aten.expand.default)
+    return (view.args[0], [-1, *g.spec(view).shape[1:]]) if has_sizes else view.args
+
+
 def by_batch(members: Sequence[Node], outputs: Sequence[Node]) -> Iterator[Tiling]:
     """From coarse to fine."""
     sliced: set[Node] = set()
     whole: set[Node] = set()
+    made: set[Node] = set()
     for op in members:
         batched = batched_arguments(op)
-        if not batched:
+        results = [g.root(result) for result in g.results(op)]
+        if not batched or len({g.spec(node).shape[0] for node in [*batched, *results]}) > 1:
             return
-        sliced.update(batched, (g.root(result) for result in g.results(op)))
-        whole.update(arg for arg in op.all_input_nodes if arg not in batched)
-    size, *others = {g.spec(node).shape[0] for node in sliced}
-    for label, count in _BATCH_TILES.items():
-        if sliced.isdisjoint(whole) and not others and size > 1:
-            yield Tiling(label, min(count, size), dict.fromkeys(sliced, 0), (0,) * len(outputs))
-        if count >= size:
-            break
+        for arg in op.all_input_nodes:
+            (sliced if arg in batched else whole).add(arg)
+            while g.root(arg) in made and g.is_view(arg) and arg.target is not primitives.stand_in:
+                if arg not in sliced or not keeps_samples_apart(arg):
+                    return
+                sliced.add(arg := g.argument(arg))
+        made.update(results)
+    sliced |= made
+    sizes = {g.spec(node).shape[0] for node in sliced}
+    coarser = 1
+    for label, most in _BATCH_TILES.items() if sliced.isdisjoint(whole) else ():
+        # Where a reshape has changed the number of rows, only equal shares line up.
+        counts = (count for count in range(most, 0, -1) if not any(size % count for size in sizes))
+        count = next(counts) if len(sizes) > 1 else min(most, *sizes)
+        if count > coarser:
+            yield Tiling(label, coarser := count, dict.fromkeys(sliced, 0), (0,) * len(outputs))
 
 
 def by_channel(op: Node) -> Iterator[Tiling]:

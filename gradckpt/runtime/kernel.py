@@ -85,7 +85,7 @@ class Kernel:
     def _by_tiles(self, run: Callable, args: Sequence[Tensor], places: Places) -> list[Tensor]:
         if self.tiles == 1:
             return run(args, places)
-        size = next(arg.shape[dim] for arg, dim in zip(args, self.dims) if dim is not None)
+        size = min(arg.shape[dim] for arg, dim in zip(args, self.dims) if dim is not None)
         length = -(-size // self.tiles)
         outputs = [args[place] for place in places]
         places = tuple(place for place in places if self.dims[place] == 0)
@@ -93,7 +93,7 @@ class Kernel:
             results = list(zip(self._fake_results(args), self.orders))[len(outputs) :]
             outputs += [_empty(result.shape, order, result) for result, order in results]
         for start in range(0, size, length):
-            cut = partial(torch.narrow, start=start, length=min(length, size - start))
+            cut = partial(_share, start=start, length=min(length, size - start), size=size)
             # Kernels sum in another order over a tensor with gaps, so a slice of channels is copied.
             sliced = [
                 arg if dim is None else cut(arg, dim).clone() if dim else cut(arg, dim)
@@ -107,7 +107,8 @@ class Kernel:
             del sliced
             for index, dim in list(enumerate(self.output_dims))[len(written) :]:
                 if index == len(outputs):
-                    shape = (*tiles[index].shape[:dim], size, *tiles[index].shape[dim + 1 :])
+                    shape = list(tiles[index].shape)
+                    shape[dim] = shape[dim] * size // length
                     outputs.append(_empty(shape, self.orders[index], tiles[index]))
                 cut(outputs[index], dim).copy_(tiles[index])
             del tiles
@@ -143,6 +144,11 @@ def _remember(compiled: dict[Hashable, Callable]) -> None:
     _compiled.update(compiled)
     while len(_compiled) > _MOST_COMPILED:
         _compiled.popitem(last=False)
+
+
+def _share(tensor: Tensor, dim: int, start: int, length: int, size: int) -> Tensor:
+    """A tensor may have several rows for each of the `size` that are being shared out, or the other way round."""
+    return tensor.narrow(dim, start * tensor.shape[dim] // size, length * tensor.shape[dim] // size)
 
 
 def _signature(args: Sequence[Tensor]) -> Hashable:
