@@ -155,6 +155,13 @@ def count_in_a_file(file):
     write_file(read_file() + 1)
 
 
+def count_the_lines_appended(file):
+    with open("scale", "a+") as lines:
+        print(file=lines, flush=True)
+        lines.seek(0)
+        return sum(1 for _ in lines)
+
+
 def from_a_device(file):
     with open(os.devnull) as device:
         device.read()
@@ -163,6 +170,7 @@ def from_a_device(file):
 REFUSED = {
     f"changes the Python value `\\${NAME}`": count_in_a_variable,
     "reads scale and changes it": count_in_a_file,
+    "reads scale and changes it,": count_the_lines_appended,
     "a pipe or a device": from_a_device,
     r"already open \(scale\)": lambda file: file.readline(),
     "calls os.stat": lambda file: os.stat("scale"),
@@ -175,6 +183,39 @@ def test_what_cannot_be_read_again_is_refused(cause):
     with open("scale") as file, pytest.raises(gradckpt.GradckptError, match=f"(?s){cause}.*test_outside_state.*hint"):
         gradckpt.compile(Scaled(lambda model, x: (REFUSED[cause](file), x)[1]), (rows(),))
     assert os.environ[NAME] == "1"
+
+
+def append_to_a_log():
+    with open("log", "a+") as log:
+        print("forward", file=log)
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        append_to_a_log,
+        lambda: Path().resolve(),
+        pytest.param(
+            lambda: Path("/proc/self/io").read_text(),
+            marks=pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux"),
+        ),
+    ],
+    ids=["a+", "resolve", "proc"],
+)
+def test_reporting_from_forward_costs_no_trace(report, traces):
+    fast = gradckpt.compile(Scaled(lambda model, x: (report(), x)[1]), (rows(),))
+    append_to_a_log()
+    step(fast, rows())
+    assert not traces
+
+
+def test_a_tuple_may_hold_an_unused_weight_without_data():
+    def build():
+        model = Scaled(lambda model, x: x * model.pair[0])
+        model.pair = (torch.tensor(2.0), torch.nn.Parameter(torch.empty(2, device="meta")))
+        return model
+
+    check(build, lambda model: [step(model, rows())])
 
 
 def test_imports_logs_and_scratch_files_are_neither_refused_nor_guarded(tmp_path, monkeypatch, traces):

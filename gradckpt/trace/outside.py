@@ -30,6 +30,7 @@ _ALL_VARIABLES = {_ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__}
 _OPENERS = {"open", "FileIO", "fromfile", "listdir", "scandir"}
 _READERS = {"read", "read1", "readall", "readinto", "readline", "readlines", "peek", "seek"}
 _UNWATCHABLE = (os.stat, os.lstat, os.access, os.read)  # no hook is given their arguments
+_STATISTICS = "/proc/"  # never the same twice, so a line that logs memory use would cost a trace in every step
 _MOST_BYTES_COMPARED = 2**20
 _READ_IT_OUTSIDE = "read it in the training loop, and pass the value as an argument or set it on the model"
 
@@ -48,13 +49,17 @@ def _content(path: Any) -> tuple:
     return start, len(start) == _MOST_BYTES_COMPARED and _status(path)
 
 
+def _is_special(path: str) -> bool:
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
 def _names(path: Any) -> list:
     return sorted(os.listdir(path))
 
 
 _ABOUT_A_PATH: list[Any] = [
     *(getattr(os.path, name) for name in ("exists", "lexists", "isfile", "isdir", "islink", "getsize", "getmtime")),
-    *(Path.exists, Path.is_file, Path.is_dir),
+    *(Path.exists, Path.is_file, Path.is_dir, Path.resolve),
 ]
 _QUESTIONS = {each.__code__: each for each in _ABOUT_A_PATH if hasattr(each, "__code__")}
 _QUESTIONS[Path.stat.__code__] = _status
@@ -78,6 +83,7 @@ class Outside:
         self.refusal: GradckptError | None = None
         self._opened: set[Any] = set()
         self._written: set[Any] = set()
+        self._appended: dict[str, Any] = {}  # the content, when it was opened, of each file in mode "a+"
         self._read: dict[Any, tuple[Any, GradckptError]] = {}  # each file's content, and what to say if it is changed
 
     @contextmanager
@@ -112,9 +118,8 @@ class Outside:
         name, owner = function.__name__, getattr(function, "__self__", None)
         if name in _OPENERS and self._is_for_the_model(frame):
             _install_audit_hook()
-        elif name in _READERS and isinstance(owner, io.IOBase):
-            if self._is_for_the_model(frame) and self._was_open_before(owner):
-                self._refuse(f"the model reads from a file that is already open ({getattr(owner, 'name', '')})")
+        elif name in _READERS and isinstance(owner, io.IOBase) and self._is_for_the_model(frame):
+            self._on_read(owner)
         elif function in _UNWATCHABLE and is_user_file(frame.f_code.co_filename) and self._is_for_the_model(frame):
             self._refuse(f"the model calls os.{name}, whose file cannot be watched", "use pathlib, or ")
 
@@ -130,25 +135,34 @@ class Outside:
         self._opened.add(real_path)
         # What the step has itself put in a file is no input.
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL) and real_path not in self._written:
-            self._note_read(path)
+            if flags & os.O_APPEND and not _is_special(path):  # it starts at the end, so must seek before it reads
+                self._appended[path] = ask(_content, path)
+            else:
+                self._note_read(path)
         if flags & (os.O_WRONLY | os.O_RDWR):
             self._written.add(real_path)
 
     def _note_read(self, path: str) -> None:
-        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        if _is_special(path):
             self._refuse(f"the model reads from {path}, a pipe or a device")
-        elif path not in self._read:
+        elif path not in self._read and not path.startswith(_STATISTICS):
             changed = self._refusal(f"the model reads {path} and changes it, which a graph cannot hold")
-            self._read[path] = self._guard(_content, path), changed
+            self._read[path] = self._appended.get(path, self._guard(_content, path)), changed
 
-    def _was_open_before(self, file: io.IOBase) -> bool:
+    def _on_read(self, file: io.IOBase) -> None:
         try:
             found = os.fstat(file.fileno())
         except (OSError, ValueError):
-            return False  # in memory, or closed
+            return  # in memory, or closed
         is_temporary = stat.S_ISREG(found.st_mode) and not found.st_nlink and file.writable()
-        is_ours = (os.path.exists(path) and os.path.samestat(found, os.stat(path)) for path in self._opened)
-        return file.readable() and not is_temporary and not any(is_ours)
+
+        def is_this_file(path: str) -> bool:
+            return os.path.exists(path) and os.path.samestat(found, os.stat(path))
+
+        for path in filter(is_this_file, self._appended):
+            self._note_read(path)
+        if file.readable() and not is_temporary and not any(map(is_this_file, self._opened)):
+            self._refuse(f"the model reads from a file that is already open ({getattr(file, 'name', '')})")
 
     def _guard(self, question: Callable, subject: Any) -> Any:
         return self.watcher.note_question(question, subject, self.recorder.in_backward)

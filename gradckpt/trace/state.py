@@ -171,8 +171,9 @@ class Watcher:
         fakes = {}
         for place, tensor in tensors_at(cell.before).items():
             path = ".".join([cell.path, *map(str, place)])
+            can_be_faked = kind != "attribute" or (is_plain(tensor) and not tensor.is_meta)
             # A hook may have put something else there already, by a name that no code had mentioned.
-            if (kind != "attribute" or is_plain(tensor)) and read(cell.holder, cell.key) is cell.before:
+            if can_be_faked and read(cell.holder, cell.key) is cell.before:
                 cell.faked[place], fakes[place] = tensor, self.stand_in(tensor, Source(kind, path))
             if isinstance(tensor, torch.nn.Parameter):
                 cell.inside.append(self._holder(vars(tensor), path, "object"))
