@@ -25,6 +25,7 @@ def fingerprint(trace: Trace) -> str:
             arguments = map_arg((node.args, node.kwargs), lambda argument: f"%{numbers[argument]}")
             lines.append(repr((_target(node), arguments, node.meta.get("val"), node.meta.get("no_grad"))))
     lines += [str(call.last and numbers[call.last]) for call in trace.function_calls if call.is_differentiable]
+    lines += [f"data {number}" for node, number in numbers.items() if "through_data" in node.meta]
     return digest("\n".join([*lines, str(list(trace.seeds)), str(bool(trace.gradient_hook))]))
 
 

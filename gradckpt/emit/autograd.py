@@ -11,7 +11,7 @@ from gradckpt.emit import spelling
 from gradckpt.emit.kernels import result_names
 from gradckpt.emit.scope import Scope, module_span
 from gradckpt.plan.schedule import Nesting, Plan, segments_in
-from gradckpt.rewrite.for_autograd import ForwardGraph, apply_function
+from gradckpt.rewrite.for_autograd import ForwardGraph, apply_function, set_data
 from gradckpt.rewrite.snapshots import may_change
 
 
@@ -21,7 +21,8 @@ def emit_autograd(plan: Plan, forward: ForwardGraph) -> list[list[str]]:
     variables = forward.graph.find_nodes(op="placeholder")
     changing = [str(node.meta["index"]) for node in variables if forward.changes(node) or may_change(node)]
     start = f'input_vars = InputVars(input_vars, "{plan.problem.device}", draws={plan.problem.draws}, changing={{'
-    body = spelling.wrapped(start, changing, "})")
+    repointed = [node.meta["index"] for node in variables if node.meta.get("repointed")]
+    body = spelling.wrapped(start, changing, f"}}, repointed={repointed})" if repointed else "})")
     body += writer.calls(plan.nesting)
     outputs = [f"input_vars[{n.meta['index']}]" if n.op == "placeholder" else n.meta["name"] for n in writer.outputs]
     driver = spelling.function("forward_(self, input_vars)", "", [*body, *spelling.wrapped("return [", outputs, "]")])
@@ -109,6 +110,8 @@ class _Writer:
             for op in run:
                 if op.target is apply_function:
                     text = f"{name(g.argument(op))}({', '.join(spelling.literal(arg, name) for arg in op.args[1:])})"
+                elif op.target is set_data:
+                    text = f"{name(g.argument(op))}.data = {name(g.argument(op, 1))}"
                 elif op.meta.get("is_data"):
                     text = f"{name(g.argument(op))}.data"
                 else:

@@ -52,6 +52,12 @@ class _Writer:
         self.changed_in_backward = {
             g.external(state) for state in g.find(self.problem.graph, g.updated) if state.meta["backward"]
         }
+        # Eager's own checkpoints would compute from the new values, where the plan has only the old.
+        state = [node for node in self.problem.graph.find_nodes(op="placeholder") if not node.meta.get("recomputed")]
+        self.unguarded = {
+            "overwritten": {node for node in state if node.meta.get("replays_from_copy")},
+            "repointed": {node for node in state if node.meta.get("afresh")},
+        }
 
     def _needs(self) -> list[Sequence[Node]]:
         needs: list[Sequence[Node]] = [step.inputs for step in self.plan.steps]
@@ -92,7 +98,11 @@ class _Writer:
                 )
         changing = {v.meta["index"]: body.name(v) for v in body.externals if v in self.changed_in_backward}
         checked = sorted((v.meta["index"], body.name(v)) for v in body.externals if v not in self.changed_in_backward)
-        source = f"frame.inputs({', '.join(str(index) for index, _ in checked)})"
+        arguments = [str(index) for index, _ in checked]
+        for keyword, state in self.unguarded.items():
+            indices = sorted(v.meta["index"] for v in body.externals if v in state)
+            arguments += [f"{keyword}={indices}"] if indices else []
+        source = f"frame.inputs({', '.join(arguments)})"
         lines = spelling.take_input_vars(changing, "frame.input_vars")
         lines += spelling.unpacking([name for _, name in checked], source) if checked else []
         lines += [*body.lines, *body.keep(), *spelling.wrapped("return [", gradients, "]")]
@@ -195,6 +205,8 @@ class _Body:
         def expression(node: Node) -> str:
             if g.is_view(node):
                 return spelling.call(node.target, node.args, node.kwargs, expression)
-            return self.name(renamed.get(node, node))
+            # As in eager, such a write leaves the version alone.
+            is_data = g.external(node) and node.meta["storage"] in op.meta.get("through_data", ())
+            return self.name(renamed.get(node, node)) + (".data" if is_data else "")
 
         return self._assigned(op, spelling.call(op.target, op.args, op.kwargs, expression))

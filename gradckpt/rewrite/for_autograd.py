@@ -26,6 +26,11 @@ def apply_function(function: Any, *tensors: torch.Tensor) -> list:
     return function(*tensors)
 
 
+def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Stands for this statement."""
+    tensor.data = value
+
+
 def _changed_by(node: Node) -> list[Node]:
     if ops.has_tag(node.target, torch.Tag.inplace_view):
         return [g.argument(node)]
@@ -62,7 +67,8 @@ class ForwardGraph:
         return {bisect.bisect_right(cuts, position) for position in self.once}
 
     def changes(self, placeholder: Node) -> bool:
-        return placeholder.meta.get("storage") in self.writes or placeholder.meta.get("rebound", False)
+        is_written = placeholder.meta.get("storage") in self.writes
+        return is_written or placeholder.meta.get("rebound", False) or placeholder.meta.get("repointed", False)
 
     def _copy(self, node: Node) -> Node:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
@@ -79,6 +85,8 @@ class ForwardGraph:
                     self._copy_op(node)
                 elif inside.before is not node.prev:
                     self._uncuttable.add(node.meta["position"])
+                if "repoints" in node.meta:
+                    self._copies[node] = self._copies[node.meta["repoints"]]
             if inside and node is inside.last:
                 self._add_call(inside, len(self.trace.values) + calls.index(inside))
                 inside = None
@@ -91,11 +99,19 @@ class ForwardGraph:
         for storage in changed:
             self.writes[storage].append(node.meta["position"])
         is_foreign = isinstance(node.target, ops.OpOverload) and not ops.is_aten(node.target)
-        if is_foreign or (in_function and any(storage in self._state for storage in changed)):
+        changes_state = "repoints" in node.meta or any(storage in self._state for storage in changed)
+        # A checkpoint would save the memory of that moment, where eager's backward reads the tensor's latest.
+        read = (argument.meta.get("repoints", argument) for argument in node.all_input_nodes)
+        saves_repointed = any(each.meta.get("repointed") and each.meta.get("saved") for each in read)
+        if is_foreign or saves_repointed or (in_function and changes_state):
             self.once.append(node.meta["position"])
 
     def _copy_op(self, node: Node) -> None:
         copy = self._copy(node)
+        if "repoints" in node.meta:
+            copy.target, copy.args = set_data, (self._copies[node.meta["repoints"]], *copy.args)
+            copy.meta.update(val=None, has_effect=True)
+            return
         op = g.argument(node) if node.target is operator.getitem else node
         changed = _changed_by(op)
         copy.meta["has_effect"] = bool(changed) or "draw" in node.meta or node.meta["val"] is None

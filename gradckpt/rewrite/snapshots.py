@@ -3,6 +3,8 @@
 y = x - centre                      copy = clone(centre)
 centre.lerp_(...)          ->       y = x - copy
                                     centre.lerp_(...)
+
+Gradient ops get no such copy: in eager they read the state as it is by then, whatever another call has done to it.
 """
 
 from torch.fx import Graph, Node
@@ -28,18 +30,23 @@ def snapshot_state(graph: Graph) -> None:
         is_last = not any(user.target is g.updated for user in value.users)
         if is_last and placeholder.meta["source"].kind == "input" and not may_change(placeholder):
             continue  # the next call has inputs of its own
+        placeholder.meta["replays_from_copy"] = is_last
         replayable = [op for op in dict.fromkeys(g.readers(value)) if g.is_op(op) and not g.is_pinned(op)]
-        if replayable:
-            _redirect(value, replayable)
+        # What is read here of a repointed tensor is its old memory, which a later call leaves alone.
+        late = [op for op in replayable if op.meta["backward"] and not placeholder.meta.get("rebound")]
+        if early := [op for op in replayable if op not in late]:
+            _redirect(value, early)
+        if late and not is_last:
+            _redirect(value, late, before=min(late))
     g.remove_unused(graph)
 
 
-def _redirect(value: Node, readers: list[Node]) -> None:
+def _redirect(value: Node, readers: list[Node], before: Node | None = None) -> None:
     spec = g.spec(value)
     arguments = (aten.clone.default, (value,), spec if spec.is_dense else spec.contiguous())
-    if value.op == "placeholder":
-        first = min(op for op in g.readers(value) if g.is_op(op))
-        copy = g.add_before(first, *arguments, pinned=True, named_after=value, suffix="copy")
+    if before or value.op == "placeholder":
+        first = before or min(op for op in g.readers(value) if g.is_op(op))
+        copy = g.add_before(first, *arguments, pinned=True, named_after=g.external(value), suffix="copy")
     else:
         copy = g.add_after(g.producer(value), *arguments, pinned=True, named_after=g.external(value), suffix="copy")
     for op in readers:

@@ -120,6 +120,7 @@ class Binding:
     stores: list[Callable[[list[Any], Any], None]]
     parents: dict[int, list[int]]  # for each output, the others that it is computed from, which come before it
     written_back: dict[int, int]  # for each output that is an input's new value, that input's position
+    repointed: list[int]  # the known tensors whose new `.data` is an activation too
 
     def gather(self, inputs: list[torch.Tensor]) -> list[Any]:
         return inputs + self.slots.read() + self.constants

@@ -10,6 +10,7 @@ import torch
 import torch.utils.checkpoint
 
 from gradckpt import torch_private
+from gradckpt.runtime.witness import Witness
 
 
 @dataclass
@@ -20,6 +21,7 @@ class InputVars:
     device: str
     changing: Collection[int] = ()
     draws: bool = False  # whether the model has random ops
+    repointed: Collection[int] = ()  # those whose `.data` the model sets
 
     def __getitem__(self, index: int | slice) -> Any:
         return (
@@ -40,9 +42,10 @@ class _FirstRun(InputVars):
     """Notes what a checkpoint reads. It takes its variables before it changes any."""
 
     def __init__(self, source: InputVars) -> None:
-        super().__init__(source, source.device, source.changing, source.draws)
+        super().__init__(source, source.device, source.changing, source.draws, source.repointed)
         self.seen: dict[int, tuple[Any, int]] = {}
         self.live: dict[int, tuple[torch.Tensor, weakref.ref, int]] = {}  # the changing ones: memory and version
+        self._witness = Witness([])
 
     def _get(self, index: int) -> Any:
         value = super()._get(index)
@@ -53,19 +56,26 @@ class _FirstRun(InputVars):
                 self.live[index] = value, weakref.ref(value.untyped_storage()), torch_private.version_of(value)
         return value
 
+    def end(self) -> None:
+        steady = (value for index, (value, _) in self.seen.items() if index not in self.changing)
+        writable = [value for index, (value, _, _) in self.live.items() if index not in self.repointed]
+        self._witness = Witness([value for value in steady if isinstance(value, torch.Tensor)], writable)
+
     @contextmanager
     def replay(self) -> Iterator[InputVars]:
         """What the first run saw, with scratch copies of the state."""
         for value, version in self.seen.values():
             torch_private.check_version(value, version)
+        self._witness.refuse_if_changed()
         values = {index: _copy(value) if index in self.changing else value for index, (value, _) in self.seen.items()}
+        scratch = {index: values[index].data for index in self.live}  # the replay may repoint them
         try:
-            yield InputVars(values, self.device, self.changing, self.draws)
+            yield InputVars(values, self.device, self.changing, self.draws, self.repointed)
         finally:
             # Autograd has saved the copies. In eager it saves the state itself, and sees later changes to `.data`.
             for index, (value, memory, version) in self.live.items():
                 if value.untyped_storage() is memory() and torch_private.version_of(value) == version:
-                    values[index].data.copy_(value.data)
+                    scratch[index].copy_(value.data)
 
 
 def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor) -> Any:
@@ -81,6 +91,8 @@ def checkpoint(jojo: Callable, input_vars: InputVars, *activations: torch.Tensor
 
     # Random ops on a device are replayed from the state of the devices that the arguments are on.
     anchor = torch.empty(0, device=input_vars.device)
-    return torch.utils.checkpoint.checkpoint(
+    result = torch.utils.checkpoint.checkpoint(
         run, anchor, *activations, use_reentrant=False, preserve_rng_state=input_vars.draws
     )
+    first.end()
+    return result

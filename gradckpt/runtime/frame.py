@@ -5,7 +5,7 @@ through a frame, because autograd would hold on to them for the whole of a node'
 through autograd, so hooks and DDP see them segment by segment.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradckpt import torch_private
 from gradckpt.errors import GradckptError
+from gradckpt.runtime.witness import Witness
 from gradckpt.spec import Spec
 
 
@@ -25,14 +26,22 @@ class Frame:
         self._values: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}  # what forward left, for as long as another backward may need it
         self._versions: list[int] = []
+        self._witness = Witness([])
+        self._overwritten: set[int] = set()
         self._gradients: list[Tensor | None] = []
         self._ignored: set[int] = set()
         self._output_specs: list[Spec] = []
 
-    def inputs(self, *indices: int) -> list[Tensor]:
-        """Some of the `input_vars`, checked as autograd checks the tensors that it saved."""
+    def inputs(self, *indices: int, overwritten: Collection[int] = (), repointed: Collection[int] = ()) -> list[Tensor]:
+        """Some of the `input_vars`, checked as autograd checks the tensors that it saved, and for changes to `.data`.
+
+        No replay reads those that the model itself has `overwritten` or `repointed`, so that may have happened again.
+        """
         for index in indices:
             torch_private.check_version(self.input_vars[index], self._versions[index])
+            is_overwritten = index in self._overwritten and index not in overwritten
+            if index not in repointed and (is_overwritten or self._witness.is_repointed(index)):
+                raise self._witness.refusal(index)
         return [self.input_vars[index] for index in indices]
 
     def keep(self, **values: Any) -> None:
@@ -63,6 +72,7 @@ class Frame:
 
     def end_forward(self) -> list[Tensor]:
         self._versions = list(map(torch_private.version_of, self.input_vars))
+        self._witness = Witness([each for each in self.input_vars if isinstance(each, Tensor)])  # functions come last
         self._kept, self._values = self._values, {}
         self._output_specs = list(map(Spec.of, self.outputs))
         # Aliases, so that the history which autograd gives them does not lead from this frame back to itself.
@@ -76,6 +86,7 @@ class Frame:
         return [output for output, storage in zip(outputs, storages) if storage in read or storages.count(storage) > 1]
 
     def begin_backward(self, gradients: Sequence[Tensor | None]) -> None:
+        self._overwritten = self._witness.overwritten()
         self._gradients = list(gradients)
         self._ignored = {index for index, gradient in enumerate(gradients) if gradient is None}
         self._values = dict(self._kept)
@@ -85,7 +96,7 @@ class Frame:
     def end_backward(self) -> None:
         self._values, self._gradients = {}, []
         if not torch_private.graph_is_retained():
-            self.input_vars = []
+            self.input_vars, self._witness = [], Witness([])
 
 
 class _Segment(torch.autograd.Function):

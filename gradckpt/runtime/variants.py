@@ -1,7 +1,7 @@
 """Chooses the code to run for a call: the generated file's own, or one specialised for another setting."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import torch
 from gradckpt import torch_private
 from gradckpt.nested import Flattened
 from gradckpt.runtime.binding import Binding, ambient_state, describe_tensors
+from gradckpt.runtime.witness import Witness
 
 if TYPE_CHECKING:
     from gradckpt.specialise import Specialiser
@@ -30,9 +31,16 @@ def run_program(program: Any, binding: Binding, known: list[Any]) -> Any:
         outputs = program.forward_([known[index] for index in binding.input_vars])
     is_scheduled = hasattr(program, "jojo_0_backward")
     if is_scheduled and (binding.backward_guard.values or binding.backward_guard.checks):
-        for node in {output.grad_fn for output in outputs} - {None}:
-            node.register_prehook(binding.check_before_backward)
-    return binding.finish(known, outputs, is_scheduled)
+        _before_backward(outputs, binding.check_before_backward)
+    result = binding.finish(known, list(outputs), is_scheduled)
+    if binding.repointed:
+        _before_backward(outputs, Witness([known[index].data for index in binding.repointed]).refuse_if_changed)
+    return result
+
+
+def _before_backward(outputs: list[torch.Tensor], check: Callable[[Any], None]) -> None:
+    for node in {output.grad_fn for output in outputs if output.grad_fn}:
+        node.register_prehook(check)
 
 
 class Variants:

@@ -3,7 +3,7 @@
 import bisect
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -172,7 +172,10 @@ class _Tracer:
         made = [*fresh, *(value for value, _ in self.written_back)]
         self.output_fakes = made
         self.outputs = [recorder.node_of(tensor) for tensor in made]
+        for node in self.repointed:
+            recorder.read_afresh(node)
         self._record_backward()
+        _mark_recomputed_state(recorder)
         recorder.mark_data_aliases()
         # In eager the new value of an input is that very tensor.
         eager = {id(value): recorder.fakes[id(real)] for value, real in self.written_back}
@@ -184,6 +187,7 @@ class _Tracer:
         written = written_storages(recorder.graph)
         self.tensor_stores: list[tuple[Store, Any]] = []
         self.written_back: list[tuple[torch.Tensor, Any]] = []
+        self.repointed: dict[Node, int] = {}  # with its new storage
         for node, real in list(recorder.values.items()):
             fake = recorder.fakes[id(real)]
             if fake.requires_grad != real.requires_grad and real.is_leaf and fake.is_leaf:
@@ -193,8 +197,8 @@ class _Tracer:
                     hint="set it in the training loop, before the call",
                 )
             has_history = not (fake if node.meta["source"].kind == "input" else real).is_leaf
-            if recorder.node_of(fake).meta["storage"] != node.meta["storage"]:
-                node.meta["rebound"] = True
+            if (storage := recorder.node_of(fake).meta["storage"]) != node.meta["storage"]:
+                node.meta["rebound"], self.repointed[node] = True, storage
                 with recorder:
                     store = Store(node.meta["source"].name, fake.detach(), _set_data)  # type: ignore[arg-type]
                 self.stores.append(store)
@@ -222,7 +226,9 @@ class _Tracer:
                 self.seeds[index] = recorder.add_placeholder(Source("seed", "grad_output"), seeds[-1])
         if not outputs:
             return
-        leaves = {node: node.meta["leaf"] for node in recorder.values if node.meta["leaf"].requires_grad}
+        leaves = {
+            node: leaf for node in recorder.values if (leaf := node.meta.get("leaf")) is not None and leaf.requires_grad
+        }
         before = {(id(cell.holder), cell.key) for cell in self.overwritten}
         lengths = [len(holder.content) for holder in self.watcher.resized_lists()]
         with ExitStack() as stack:
@@ -257,12 +263,13 @@ class _Tracer:
         for call in self.observer.calls:
             call.settle()
         kept = {node for call in self.observer.calls for node in call.inputs}
+        kept |= {node for node in recorder.values if node.meta.get("repointed")}
         order = {node: index for index, node in enumerate(graph.nodes)}
         _assign_positions(graph)
         used = [node for node in recorder.values if node.users or node in kept]
         used.sort(key=lambda node: min((order[user] for user in node.users), default=0))
         for node in recorder.values:
-            del node.meta["leaf"]
+            node.meta.pop("leaf", None)
         values = {node: recorder.values[node] for node in used}
         written = written_storages(graph)
         changed = {id(real): node for node, real in recorder.values.items() if node.meta["storage"] in written}
@@ -304,6 +311,7 @@ class _Tracer:
         constants += functions
         _refuse_shared_memory(gathered, changed)
         first_output = len(gathered) + len(constants)
+        computed_from = _read_storages(node for node in recorder.graph.nodes if not node.meta.get("backward"))
         return Binding(
             guard=guard,
             backward_guard=build_backward_guard(self.watcher, self.overwritten),
@@ -318,7 +326,21 @@ class _Tracer:
             stores=[store.apply for store in self.stores],
             parents=self.parents,
             written_back={made[id(value)]: places[id(real)] for value, real in self.written_back},
+            repointed=[places[id(recorder.values[n])] for n, new in self.repointed.items() if new in computed_from],
         )
+
+
+def _read_storages(nodes: Iterable[Node]) -> set[int]:
+    readers = (node for node in nodes if isinstance(node.target, ops.OpOverload) and not node.target.is_view)
+    return {argument.meta["storage"] for node in readers for argument in node.all_input_nodes}
+
+
+def _mark_recomputed_state(recorder: Recorder) -> None:
+    """What the model's own checkpoints read again. Only they run ops with gradients on during backward."""
+    again = (node for node in recorder.graph.nodes if node.meta["backward"] and not node.meta.get("no_grad"))
+    storages = _read_storages(again)
+    for node in recorder.values:
+        node.meta["recomputed"] = node.meta["storage"] in storages
 
 
 def written_storages(graph: Graph) -> set[int]:

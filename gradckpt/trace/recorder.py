@@ -10,6 +10,7 @@ the backward of custom Functions. Each node has, in its `meta`:
     backward  whether it ran during backward
     no_grad   whether gradients were off
     workspace the memory that its kernel needs besides its arguments and results
+    repoints  on an alias, the placeholder whose `.data` the model has set to that tensor
 """
 
 import operator
@@ -66,6 +67,7 @@ class Recorder(TorchDispatchMode):
         self.in_backward = False
         self.values: dict[Node, Any] = {}
         self.fakes: dict[int, torch.Tensor] = {}  # by the id of the real tensor
+        self._placeholders: dict[int, Node] = {}  # by the id of the fake tensor
         self._by_id: dict[int, tuple[torch.Tensor, tuple, Node]] = {}
         self._by_address: dict[tuple, Node] = {}
         self._storages: dict[int, tuple[int, Any]] = {}
@@ -105,6 +107,7 @@ class Recorder(TorchDispatchMode):
                 self._paused = False
                 self._bind(node, fake)
             self.fakes[id(real)], self.values[node] = fake, real
+            self._placeholders[id(fake)] = node
         return self.fakes[id(real)]
 
     def expose_gradients(self) -> None:
@@ -122,7 +125,9 @@ class Recorder(TorchDispatchMode):
                 )
             tensor = self.stand_in(tensor, Source("constant", "constant"))
         address = _address(tensor)
-        known = self._by_id.get(id(tensor))
+        known, placeholder = self._by_id.get(id(tensor)), self._placeholders.get(id(tensor))
+        if placeholder and self.in_backward:
+            placeholder.meta["saved"] = True  # itself, where a view would have stayed with the old memory
         if known and known[1] == address:
             return known[2]
         # Autograd unpacks saved tensors as new objects, and `.data = ...` points an old one elsewhere.
@@ -131,15 +136,38 @@ class Recorder(TorchDispatchMode):
                 "the model uses a tensor that cannot be traced, such as a parameter's .grad",
                 "pass it as an argument, or copy it to a buffer in the training loop",
             )
-        return self._by_address[address]
+        if not placeholder or self.in_backward:
+            return self._by_address[address]
+        # To go back to its first memory it needs the `.data` that was put aside, since the placeholder has moved on.
+        put_aside = (node for node, _, data in self._detached if _address(data) == address)
+        alias = self.add_call(aten.alias.default, (next(put_aside, self._by_address[address]),))
+        alias.meta["repoints"], placeholder.meta["repointed"] = placeholder, True
+        self._bind(alias, tensor)
+        return alias
+
+    def read_afresh(self, placeholder: Node) -> None:
+        """Has backward read a repointed tensor as it is by then, since another call may have repointed it again."""
+        real = self.values[placeholder]
+        fake = self.fakes[id(real)]
+        fake.data = self.new_fake(Spec.of(fake))
+        node = self.add_placeholder(placeholder.meta["source"], fake)
+        node.meta["afresh"] = True
+        self.values[node] = real
 
     def mark_data_aliases(self) -> None:
         """Tells `weight.data` from `weight.detach()`, which reach us as one op, where it has been changed in place."""
-        state = {node.meta["storage"] for node in self.values}
+        calls = (node for node in self.graph.nodes if node.op == "call_function")
+        writes = {node: ops.written_arguments(node.target, node.args, node.kwargs) for node in calls}
+        changed = {argument.meta["storage"] for written in writes.values() for argument in written}
+        changed &= {node.meta["storage"] for node in self.values}
         for node, source, alias in self._detached:
-            if node.meta["storage"] in state and (version := torch_private.version_of(alias)):
+            if node.meta["storage"] in changed:
+                version = torch_private.version_of(alias)
                 torch.autograd.graph.increment_version(source)
                 node.meta["is_data"] = torch_private.version_of(alias) == version
+        for node, written in writes.items():
+            if through_data := {argument.meta["storage"] for argument in written if _is_from_data(argument)}:
+                node.meta["through_data"] = through_data
 
     def origin(self) -> Origin:
         file, line, module = "", 0, None
@@ -293,6 +321,17 @@ _RESHAPES_STORAGE = {
     for packet in (aten.resize_, aten.resize_as_, aten.set_)
     for overload in packet.overloads()
 }
+
+
+def _is_from_data(node: Node) -> bool:
+    """Whether `node` is a tensor's `.data`, or a view of that."""
+    storage = node.meta["storage"]
+    while not node.meta.get("is_data"):
+        parents = [parent for parent in node.all_input_nodes if storage in leaves(parent.meta["storage"])]
+        if not parents:
+            return False
+        node = parents[0]
+    return True
 
 
 def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:

@@ -143,7 +143,7 @@ class Rehearsal:
                 self._call_original(known)
 
         def forward(known: list[Any]) -> Any:
-            permanent = {torch_private.storage_id(tensor) for tensor in known if isinstance(tensor, Tensor)}
+            permanent = [tensor for tensor in known if isinstance(tensor, Tensor)]
             with Windows(again, allowance, permanent).hooks():
                 return self._call_original(known)
 

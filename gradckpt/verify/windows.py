@@ -26,9 +26,11 @@ class _Saved:
 
 
 class Windows:
-    def __init__(self, run_again: Callable[[], Any], allowance: int, permanent: Collection[int]) -> None:
-        """`permanent` holds the storages that stay alive anyway."""
-        self._run_again, self._allowance, self._permanent = run_again, allowance, permanent
+    def __init__(self, run_again: Callable[[], Any], allowance: int, permanent: Collection[torch.Tensor]) -> None:
+        """`permanent` holds the tensors that stay alive anyway."""
+        self._run_again, self._allowance = run_again, allowance
+        self._permanent = set(map(torch_private.storage_id, permanent))
+        self._leaves = {id(tensor) for tensor in permanent if tensor.is_leaf}
         self._saved: list[weakref.ref[_Saved]] = []
 
     def hooks(self, until: int | None = None) -> torch.autograd.graph.saved_tensors_hooks:
@@ -41,9 +43,11 @@ class Windows:
                 self._saved.append(weakref.ref(saved := _Saved(count)))
             reference, count = self._saved[count], count + 1
             if (saved := reference()) and saved.tensor is None:  # type: ignore[assignment]
-                saved.tensor = tensor.detach()
+                # Autograd would hold such a tensor itself, and so follow `tensor.data = ...`.
+                is_held = id(tensor) in self._leaves and tensor.is_leaf
+                saved.tensor = tensor if is_held else tensor.detach()
                 storage = torch_private.storage_id(tensor)
-                if storage not in self._permanent:
+                if not is_held and storage not in self._permanent:
                     total += 0 if storage in window else tensor.untyped_storage().nbytes()
                     window.setdefault(storage, (tensor.untyped_storage().nbytes(), []))[1].append(reference)
                     window.move_to_end(storage)
