@@ -136,7 +136,7 @@ def test_the_text_is_readable_and_holds_no_weights(source):
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     assert [getattr(node, "module", None) or node.names[0].name for node in imports] == ["torch", "gradckpt.runtime"]
     for expected in (
-        "FORMAT = 1",
+        "FORMAT = 2",
         "torch._convolution(",
         "torch.native_batch_norm(",
         "torch.relu",
@@ -228,7 +228,7 @@ def test_kernels_that_are_not_deterministic_are_allowed_their_own_noise():
 
 def test_a_newer_format_and_a_damaged_record_are_refused(source):
     with pytest.raises(gradckpt.GradckptError, match="upgrade gradckpt"):
-        load_source(source.replace("FORMAT = 1", "FORMAT = 99"))
+        load_source(source.replace("FORMAT = 2", "FORMAT = 99"))
     with pytest.raises(gradckpt.GradckptError, match="damaged"):
         load_source(source.replace("'plan': ['", "'plan': ['AAAA"))(deep())(X)
 

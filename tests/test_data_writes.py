@@ -134,6 +134,11 @@ def test_a_loop_that_changes_a_weight_before_backward_is_refused(change, layer, 
         check(lambda: Stack(layer), changing_in_between(change), backward=backward)
 
 
+@both_layers
+def test_with_no_replays_a_loop_may_overwrite_a_weight_as_in_eager(layer):
+    check(lambda: Stack(layer), changing_in_between(scale), budget="200%")
+
+
 @both_forms
 def test_a_loop_that_repoints_a_weight_that_forward_overwrites_is_refused(backward):
     with pytest.raises(gradckpt.GradckptError, match=REFUSAL):

@@ -9,12 +9,14 @@ from torch import nn
 from training import assert_loops_match, images, step, step_memory
 
 import gradckpt
+from gradckpt import torch_private
 from gradckpt.compiler import compile_source
+from gradckpt.measure.memory import peak_bytes
 from gradckpt.measure.probe import Estimator
 from gradckpt.options import Options
 from gradckpt.planner import Planner
 from gradckpt.runtime import load_source
-from gradckpt.runtime.kernel import Kernel
+from gradckpt.runtime.kernel import Kernel, kernel
 from gradckpt.trace import trace_step
 from gradckpt.verify import verify_file
 
@@ -66,6 +68,37 @@ def test_kernels_are_compiled_at_their_first_use_in_training(monkeypatch):
         torch.manual_seed(0)
         states.append(step(wrap(Small().double()), batch()))
     torch.testing.assert_close(*states, rtol=1e-9, atol=1e-11)
+
+
+def test_each_kernel_is_compiled_once_and_before_any_runs(monkeypatch):
+    monkeypatch.setattr(sys.modules[Kernel.__module__], "_compiled", OrderedDict())
+    events, compile_with_inductor = [], torch_private.compile_with_inductor
+
+    def noting(function, examples):
+        events.append("compiled")
+        run = compile_with_inductor(function, examples)
+        return lambda *args: events.append("ran") or run(*args)
+
+    monkeypatch.setattr(torch_private, "compile_with_inductor", noting)
+    compilation = compile_source(Small().double(), (batch(),), kernels="fused", budget="200%")
+    assert events.count("compiled") == events.index("ran") == compilation.verdict.kernels
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("into", [None, 0])
+def test_fused_tiles_write_straight_to_their_slices(device, into):
+    @kernel(fused=True, tiles=8, dims=[0, None], output_dims=[0, 0], orders=[[0, 1], [0, 1, 2]])
+    def tiled(x, weight):
+        hidden = torch.mm(x, weight)
+        return hidden.relu() + x, hidden.view(-1, 4, 64).sin()
+
+    x, weight = (torch.randn(rows, 64, dtype=torch.float64, device=device) for rows in (256, 64))
+    expected, given = tiled.body(x, weight), x.clone()
+    got = tiled(given, weight, into=into)
+    torch.testing.assert_close(got, list(expected))
+    assert (got[0] is given) == (into == 0)
+    new = x.nbytes * (2 if into is None else 1)
+    assert peak_bytes(lambda: tiled(given, weight, into=into), x.device) <= new + x.nbytes // 8
 
 
 def test_statistics_that_are_not_buffers_stay_outside_kernels():

@@ -1,5 +1,7 @@
 """The planner against the exact optimum, and its two memory simulators against each other."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy
 import pytest
 import torch
@@ -9,7 +11,7 @@ from training import Net, images
 
 from gradckpt.measure.probe import Estimator
 from gradckpt.options import Options
-from gradckpt.plan import moves
+from gradckpt.plan import moves, refine
 from gradckpt.plan.refine import Refiner
 from gradckpt.plan.schedule import Plan
 from gradckpt.plan.search import Search
@@ -55,6 +57,20 @@ def test_the_incremental_simulator_agrees_with_the_plain_one_after_many_edits(na
     plan = Plan(problem, [refiner.all_recipes[index] for index in steps_in(t.slots)])
     assert plan.steps != start.steps
     assert (t.memory + t.lift.repeat(BLOCK))[t.slots != EMPTY].tolist() == (plan.memory - problem.headroom).tolist()
+
+
+def test_the_plan_is_the_same_on_one_thread(monkeypatch):
+    side_by_side = [step.key for step in Search(planner_for("residual").problem).leanest().steps]
+    monkeypatch.setattr(refine, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(1))
+    assert [step.key for step in Search(planner_for("residual").problem).leanest().steps] == side_by_side
+
+
+def test_the_leanest_plan_of_a_resnet_holds_less_than_three_of_its_widest_tensors():
+    torchvision = pytest.importorskip("torchvision")
+    model = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [3, 1, 1, 1])
+    trace = trace_step(model, (torch.empty(256, 3, 224, 224),), prober=Estimator)
+    plan = Planner(trace, Options.parse("min", kernels="fused")).plan()
+    assert plan.peak < 3 * max(map(plan.problem.size, plan.problem.producers))
 
 
 def test_a_resnet_is_cut_between_its_blocks():

@@ -76,7 +76,11 @@ class _Writer:
             lines += spelling.wrapped(f"{start}, trains=[", trains, "])") if trains else [f"{start})"]
         with_gradient = {seed.meta["index"] for seed in self.problem.seeds}
         constant = [index for index in range(len(self.outputs)) if index not in with_gradient]
-        ending = f"return step.outputs(constant={constant})" if constant else "return step.outputs()"
+        # The model's own checkpoints count, since eager would replay those.
+        replays = any(node.meta.get("recomputed") for node in self.problem.graph.find_nodes(op="placeholder"))
+        replays = replays or any(map(self.plan.replays, range(self.problem.segments)))
+        options = [f"constant={constant}"] * bool(constant) + ["replays=False"] * (not replays)
+        ending = f"return step.outputs({', '.join(options)})"
         return spelling.function("forward_(self, input_vars)", "", [*lines, ending])
 
     def forward(self, segment: int) -> list[str]:

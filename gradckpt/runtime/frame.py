@@ -70,9 +70,11 @@ class Frame:
     def if_reached(self, gradient: Tensor, *outputs: int) -> Tensor | None:
         return None if self._ignored.issuperset(outputs) else gradient
 
-    def end_forward(self) -> list[Tensor]:
+    def end_forward(self, replays: bool) -> list[Tensor]:
         self._versions = list(map(torch_private.version_of, self.input_vars))
-        self._witness = Witness([each for each in self.input_vars if isinstance(each, Tensor)])  # functions come last
+        tensors = [each for each in self.input_vars if isinstance(each, Tensor)]  # functions come last
+        # With no replays, backward reads a weight's memory as it is by then, just as eager's does.
+        self._witness = Witness(tensors) if replays else Witness([], writable=tensors)
         self._kept, self._values = self._values, {}
         self._output_specs = list(map(Spec.of, self.outputs))
         # Aliases, so that the history which autograd gives them does not lead from this frame back to itself.
@@ -117,8 +119,8 @@ class _Segment(torch.autograd.Function):
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, frame: Frame, constant: Sequence[int], token: Tensor) -> tuple:
-        outputs = frame.end_forward()
+    def forward(ctx: Any, frame: Frame, constant: Sequence[int], replays: bool, token: Tensor) -> tuple:
+        outputs = frame.end_forward(replays)
         ctx.frame, ctx.device = frame, token.device
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[index] for index in constant))
@@ -135,7 +137,7 @@ class _Outputs(torch.autograd.Function):
         # Raises autograd's own errors for a second backward, and for an output that was changed in place.
         _ = ctx.saved_tensors
         ctx.frame.begin_backward(gradients)
-        return None, None, torch.empty(0, device=ctx.device)
+        return None, None, None, torch.empty(0, device=ctx.device)
 
 
 class Step:
@@ -150,6 +152,6 @@ class Step:
         trained = [self._frame.input_vars[index] for index in trains]
         self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
 
-    def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = ()) -> list[Tensor]:
-        """Those at `constant` need no gradient. Files of 0.1.0 pass `inner`, which the trace now says more exactly."""
-        return list(_Outputs.apply(self._frame, constant, self._token))
+    def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = (), replays: bool = True) -> list[Tensor]:
+        """Those at `constant` need no gradient. Files of format 1 pass `inner`, which the trace now says more exactly."""
+        return list(_Outputs.apply(self._frame, constant, replays, self._token))

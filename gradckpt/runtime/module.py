@@ -16,7 +16,7 @@ from gradckpt import torch_private
 from gradckpt.errors import GradckptError
 from gradckpt.runtime.variants import Variants
 
-FORMAT = 1
+FORMAT = 2
 
 _originals_only = ContextVar("originals_only", default=False)
 

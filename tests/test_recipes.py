@@ -1,0 +1,86 @@
+"""Every way to compute a value that the planner is offered, whether or not a search would pick it."""
+
+import pytest
+import torch
+from torch import nn
+from training import Net, assert_same, images
+
+from gradckpt import graph as g
+from gradckpt.measure.probe import Estimator
+from gradckpt.ops import aten
+from gradckpt.options import Options
+from gradckpt.plan.schedule import Expander, are_twins, from_keys
+from gradckpt.planner import Planner
+from gradckpt.runtime import load_source
+from gradckpt.trace import trace_step
+from gradckpt.verify.rehearsal import Rehearsal
+
+CONVOLUTIONS = {
+    "strided": (lambda: nn.Conv2d(4, 6, 3, stride=2, padding=1), (8, 9)),
+    "with_unread_edges": (lambda: nn.Conv2d(4, 4, (2, 3), stride=(3, 4)), (10, 9)),
+    "dilated_in_groups": (lambda: nn.Conv2d(4, 8, 3, stride=2, padding=3, dilation=2, groups=2), (8, 9)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, stride=2, padding=1, output_padding=1), (5, 6)),
+    "one_dimension": (lambda: nn.Conv1d(4, 6, 4, stride=3), (12,)),
+    "three_dimensions": (lambda: nn.Conv3d(4, 6, 2, stride=(1, 2, 3)), (4, 5, 6)),
+}
+
+
+def with_recipe(planner, recipe):
+    """The plan that keeps everything, with `recipe` computing its results once more before their first use."""
+    steps = Expander(planner.problem).keep_all().steps
+    first_use = next(index for index, step in enumerate(steps) if recipe.outputs[0] in step.inputs)
+    keys = [step.key for step in steps]
+    plan = from_keys(planner.problem, [*keys[:first_use], recipe.key, *keys[first_use:]])
+    assert any(are_twins(step, recipe) for step in plan.steps)
+    return plan
+
+
+def assert_plan_matches_eager(planner, plan):
+    rehearsal = Rehearsal(planner.trace)
+    got, _ = rehearsal.run_program(load_source(planner.emit(plan))(planner.trace.model), measure=False)
+    assert_same(got, rehearsal.run_original(2**30), rtol=1e-10, atol=1e-10)
+
+
+def planner_for(model, x):
+    # With no measurements nothing is refused, so a wrong recipe cannot hide behind its own check.
+    return Planner(trace_step(model.double(), (x.double(),), prober=Estimator), Options())
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_an_input_gradient_as_the_opposite_convolution(name):
+    build, size = CONVOLUTIONS[name]
+    model = nn.Sequential(nn.PReLU(), build(), nn.Flatten(), nn.Softmax(1))
+    planner = planner_for(model, torch.randn(2, 4, *size))
+    [op] = [op for op in planner.problem.plain if op.meta["backward"] and op.target is aten.convolution.default]
+    assert_plan_matches_eager(planner, with_recipe(planner, planner.problem.plain[op]))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        x = nn.functional.gelu(self.layers[0](x))
+        heads = self.layers[1](x).unflatten(2, (2, 16)).transpose(1, 2)
+        x = x + ((heads @ heads.mT).softmax(-1) @ heads).transpose(1, 2).flatten(2)
+        # Samples meet here, through views that no tile may cross.
+        return self.layers[2](x.transpose(0, 1).tanh().flatten(0, 1).sin().t().reshape(x.shape).softmax(0))
+
+
+@pytest.mark.parametrize("batch", [12, 7])
+def test_each_tiled_chain_across_reshapes(batch):
+    planner = planner_for(Attention(), torch.randn(batch, 40, 32))
+    tiled = [recipe for recipe in planner.problem.recipes if recipe.tiling]
+    assert any(len({g.spec(node).shape[0] for node in recipe.tiling.dims}) > 1 for recipe in tiled)
+    for recipe in tiled:
+        assert_plan_matches_eager(planner, with_recipe(planner, recipe))
+
+
+def test_a_whole_block_is_replayed_by_tiles():
+    planner = planner_for(Net(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), depth=2), images(10, 16))
+    is_deep = [r for r in planner.problem.recipes if sum(op.target is aten.convolution.default for op in r.members) > 1]
+    replays = [recipe for recipe in is_deep if not recipe.members[-1].meta["backward"]]
+    assert replays
+    for recipe in replays:
+        assert_plan_matches_eager(planner, with_recipe(planner, recipe))
