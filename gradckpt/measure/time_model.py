@@ -29,7 +29,7 @@ class Hardware:
 
 
 # Fitted to two x86 cores and to an H100. Plans depend only on the ratios.
-CPU = Hardware(flops=110e9, low_precision_flops=110e9, bandwidth=7e9, launch=10e-6, overlaps=False, batch_norm_passes=2)
+CPU = Hardware(flops=150e9, low_precision_flops=150e9, bandwidth=25e9, launch=10e-6, overlaps=False, batch_norm_passes=3)
 CUDA = Hardware(
     flops=330e12, low_precision_flops=620e12, bandwidth=2.75e12, launch=6e-6, overlaps=True, batch_norm_passes=5.5
 )

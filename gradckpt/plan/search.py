@@ -17,7 +17,7 @@ from gradckpt.plan.recipes import Recipe
 from gradckpt.plan.refine import Refiner
 from gradckpt.plan.schedule import Plan, from_keys
 
-_MEASURING_ROUNDS = 4
+_MEASURING_ROUNDS, _BISECTIONS = 4, 4
 # Each pair runs side by side. A cool run stays near a good start and a hot one finds plans far from it, and neither is
 # always the better.
 _SQUEEZE = Heat(0.5, 0.01, 0.0005), Heat(1.5, 0.01, 0.001)
@@ -63,11 +63,11 @@ class Search:
             return self._cheapest(self.partitioner.within(0), _STEEP, cost)
         best = self._cheapest(self.partitioner.keep_all, (_GENTLE[0], _STEEP[0]), cost)
         # A descent passes each size in haste, so a slower look at a smaller one may still be in time.
-        ratio = 0.85
-        while ratio < 0.99 and best.seconds <= seconds and not self.problem.by_autograd:
-            budget = int(best.peak * ratio)
+        too_small = int(0.7 * best.peak)
+        for _ in range(0 if self.problem.by_autograd or best.seconds > seconds else _BISECTIONS):
+            budget = (too_small + best.peak) // 2
             best = min(best, self.within(budget, best, 0.25), key=cost)
-            ratio = ratio if best.peak <= budget else ratio**0.4
+            too_small = too_small if best.peak <= budget else budget
         return best
 
     def knee(self, eager_peak: int) -> Plan:
