@@ -140,7 +140,7 @@ def compile_trace(
         )
         source = planner.emit(plan, made_from)
         checkpointed = load_source(source)
-        verdict = verify_program(trace, checkpointed(trace.model), planner.fused, planner.eager_peak)
+        verdict = verify_program(trace, checkpointed(trace.model), planner.fused, plan.peak, planner.eager_peak)
         report(f"Verified  {verdict}")
         if not budget or verdict.peak <= budget:
             break
@@ -159,4 +159,4 @@ def _measured_if_cheap(planner: Planner, plan: Plan) -> int:
     if not planner.forward or plan.peak > capacity_bytes(planner.trace.device) / 8:
         return 0
     program = load_source(planner.emit(plan))(planner.trace.model)
-    return verify_program(planner.trace, program, False, planner.eager_peak).peak
+    return verify_program(planner.trace, program, False, plan.peak, planner.eager_peak).peak

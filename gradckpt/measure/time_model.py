@@ -26,12 +26,27 @@ class Hardware:
     launch: float  # seconds for each op
     overlaps: bool  # whether arithmetic hides memory traffic
     batch_norm_passes: float  # over its input, in training
+    unpacking_passes: float  # what reading a mask as bits adds to a fused kernel, in passes over its result
 
 
 # Fitted to two x86 cores and to an H100. Plans depend only on the ratios.
-CPU = Hardware(flops=150e9, low_precision_flops=150e9, bandwidth=25e9, launch=10e-6, overlaps=False, batch_norm_passes=3)
+CPU = Hardware(
+    flops=150e9,
+    low_precision_flops=150e9,
+    bandwidth=25e9,
+    launch=10e-6,
+    overlaps=False,
+    batch_norm_passes=3,
+    unpacking_passes=5,
+)
 CUDA = Hardware(
-    flops=330e12, low_precision_flops=620e12, bandwidth=2.75e12, launch=6e-6, overlaps=True, batch_norm_passes=5.5
+    flops=330e12,
+    low_precision_flops=620e12,
+    bandwidth=2.75e12,
+    launch=6e-6,
+    overlaps=True,
+    batch_norm_passes=5.5,
+    unpacking_passes=0.25,
 )
 
 

@@ -110,7 +110,7 @@ class Chains:
 
     def fused_recipe(self, members: list[Node], outputs: list[Node]) -> Recipe:
         passes = 2 if any(op.target in _TWO_PASSES for op in members) else 1
-        moved = _fused_traffic(members, []) + traffic(outputs)
+        moved = _fused_traffic(self.hardware, members, []) + traffic(outputs)
         seconds = time_model.seconds(self.hardware, members, moved, launches=2 * passes)
         return _recipe(members, outputs, fused=True, seconds=seconds)
 
@@ -143,11 +143,11 @@ class Chains:
             return
         seconds = time_model.SMALLER_CALLS * sum(time_model.op_seconds(self.hardware, op) for op in apart)
         # What is not sliced is read once for each tile, and a slice of channels is copied.
-        moved = (cut.count - 1) * traffic(arg for arg in arguments if arg not in cut.dims)
+        moved: float = (cut.count - 1) * traffic(arg for arg in arguments if arg not in cut.dims)
         moved += traffic(arg for arg in arguments if cut.dims.get(arg))
         copied = {value for op in apart for value in outputs_of(op)}
         moved += traffic(outputs) + traffic(value for value in outputs if value in copied)
-        moved += _fused_traffic([op for op in members if op in fused], apart)
+        moved += _fused_traffic(self.hardware, [op for op in members if op in fused], apart)
         launches = cut.count * (len(apart) + (1 if fused else 2))
         seconds += time_model.seconds(self.hardware, [], moved, launches)
         yield _recipe(members, outputs, tiling=cut, fused=self.fused, seconds=seconds, workspace=estimate)
@@ -234,11 +234,15 @@ def _tile_workspace(
     return peak
 
 
-def _fused_traffic(fused: list[Node], others: list[Node]) -> int:
+def _fused_traffic(hardware: Hardware, fused: list[Node], others: list[Node]) -> float:
     """The bytes that `fused` read, and write for `others`."""
     passes = 2 if any(op.target in _TWO_PASSES for op in fused) else 1
     made = {value for op in fused for value in outputs_of(op)}
-    return passes * traffic(arguments_of(fused)) + traffic(made & {value for op in others for value in g.inputs(op)})
+    moved = passes * traffic(arguments_of(fused)) + traffic(made & {value for op in others for value in g.inputs(op)})
+    # Packing loops over another shape than the ops before it, so it is a pass of its own.
+    packed = traffic(value for op in fused if op.target is primitives.pack_bits for value in made & set(g.inputs(op)))
+    unpacked = traffic(op for op in fused if op.target in (primitives.unpack_bits, primitives.relu_backward_from_bits))
+    return moved + packed + passes * hardware.unpacking_passes * unpacked
 
 
 def _is_reachable(arg: Node, tiled: bool) -> bool:

@@ -1,6 +1,7 @@
 """The few ops of a generated file that are not aten's own."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -78,6 +79,8 @@ def batch_norm_apply(
 def pack_bits(x: Tensor, order: list[int]) -> Tensor:
     """Where `x` is not zero, eight places to a byte and a row for each sample. `order` is its order in memory."""
     planes = x.permute(order).reshape(len(x), 8, -1)
+    if _is_being_fused(x):  # Inductor does not vectorise arithmetic on bytes
+        return reduce(torch.add, (torch.where(planes[:, bit] != 0, 2.0**bit, 0) for bit in range(8))).to(torch.uint8)
     packed = planes[:, 0].to(torch.bool).to(torch.uint8)
     for bit in range(1, 8):
         packed = torch.add(packed, planes[:, bit].to(torch.bool), alpha=1 << bit)
@@ -86,7 +89,8 @@ def pack_bits(x: Tensor, order: list[int]) -> Tensor:
 
 def unpack_bits(packed: Tensor, sample_shape: Sequence[int], order: list[int], dtype: torch.dtype) -> Tensor:
     """The zeros and ones that `pack_bits` was given."""
-    bits = torch.arange(8, dtype=torch.uint8, device=packed.device).unsqueeze(1)
+    packed = packed.int() if _is_being_fused(packed) else packed
+    bits = torch.arange(8, dtype=packed.dtype, device=packed.device).unsqueeze(1)
     planes = (packed.unsqueeze(1) >> bits).bitwise_and_(1).to(dtype)
     shape = [len(packed), *sample_shape]
     return planes.view([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(shape))])

@@ -20,6 +20,7 @@ from gradckpt.verify.fused import KernelChecker, SplitBatchNorms
 from gradckpt.verify.rehearsal import Outcome, Rehearsal
 
 # The original may keep this share of what it saves at a time, so it runs forward about five more times.
+# It may keep more where the plan itself needs more.
 _WINDOW_SHARE = 8
 _SMALLEST_WINDOW = 2**22
 _NOISE_MARGIN, _MOST_NOISE = 8, 0.01
@@ -38,26 +39,28 @@ class Verdict:
         return f"{kernels}outputs, gradients, buffers and the random stream {match}"
 
 
-def verify_program(trace: Trace, program: Any, fused: bool, eager_peak: int) -> Verdict:
+def verify_program(trace: Trace, program: Any, fused: bool, peak: int, eager_peak: int) -> Verdict:
+    """The peaks are the predicted ones."""
+    window = max(eager_peak // _WINDOW_SHARE, peak - 2 * eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW)
     with torch_private.isolated(), without_other_processes(trace), torch.no_grad():
         rehearsal = Rehearsal(trace)
         checker = KernelChecker()
 
         def original(mode: Callable[[], Any]) -> Outcome:
             with mode():
-                return rehearsal.run_original(max(eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW))
+                return rehearsal.run_original(window)
 
         with _blaming("the model", "check that the model runs on these inputs"):
             expected = original(SplitBatchNorms if fused else contextlib.nullcontext)
         with _blaming("the generated code", _HINT):
-            peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
+            fused_peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
             with intercepting_fused_kernels(checker):
                 got, unfused_peak = rehearsal.run_program(program, measure=not fused)
         noise = 0.0
         if _differing(got, expected):
             # A dispatch mode makes torch take the formulas that it takes when traced.
             noise = _judge(got, expected, again=original(SplitBatchNorms if fused else _Unchanged))
-        return Verdict(peak if fused else unfused_peak, len(checker.checked), noise)
+        return Verdict(fused_peak if fused else unfused_peak, len(checker.checked), noise)
 
 
 class _Unchanged(torch_private.TorchDispatchMode):

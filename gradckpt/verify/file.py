@@ -36,5 +36,7 @@ def verify_file(
                 hint="compile the model again",
             )
         fused = record.options.fused_on(trace.device)
-        verdict = verify_program(trace, module if program is OWN_TEXT else program, fused, record.eager_peak)
+        verdict = verify_program(
+            trace, module if program is OWN_TEXT else program, fused, record.peak, record.eager_peak
+        )
     return f"{verdict}; measured peak {format_bytes(verdict.peak)}"
