@@ -71,11 +71,14 @@ class Planner:
             after_pass(rewrite.__name__, graph)
         for named in [graph, *([self.forward.graph] if self.forward else [])]:
             name_nodes(named, self.leaf_modules)
-        measure, prepare = partial(measure_recipe, trace.prober), partial(compile_recipes, trace.prober)
-        setting = trace.device, options.reserve, bool(self.forward), self.fused, hardware
-        self._problem = partial(Problem, graph, cuts, *setting, measure, prepare)
-        self.problem, self._has_searched = self._problem(), False
+        self._graph, self._cuts, self._hardware = graph, cuts, hardware
+        self.problem, self._has_searched = self.new_problem(), False
         self.eager_seconds = Expander(self.problem).keep_all().seconds
+
+    def new_problem(self) -> Problem:
+        setting = self.trace.device, self.options.reserve, bool(self.forward), self.fused, self._hardware
+        probing = partial(measure_recipe, self.trace.prober), partial(compile_recipes, self.trace.prober)
+        return Problem(self._graph, self._cuts, *setting, *probing)
 
     @property
     def budget(self) -> int | None:
@@ -86,7 +89,7 @@ class Planner:
     def _search(self) -> Search:
         """A search from the first estimates, so that its result does not depend on the searches before it."""
         if self._has_searched:
-            self.problem = self._problem()
+            self.problem = self.new_problem()
         self._has_searched = True
         return Search(self.problem, self.forward.unreplayable(self.problem.cuts) if self.forward else ())
 

@@ -16,13 +16,11 @@ from gradckpt import ops
 from gradckpt.measure import time_model
 from gradckpt.measure.probe import Estimator
 from gradckpt.options import Options
-from gradckpt.plan.search import Search
 from gradckpt.planner import Planner, eager_plan
 from gradckpt.profiling.blocks import Structure
 from gradckpt.profiling.methods import replaced_forwards
 from gradckpt.profiling.peers import around_blocks, around_chains
 from gradckpt.trace import trace_step
-from gradckpt.units import parse_budget
 
 TABLE_BATCH = 256
 KEY = ("in_channels", "out_channels", "kernel", "stride", "in_size")
@@ -64,6 +62,11 @@ def apply_table(problem):
     return problem
 
 
+class H100Planner(Planner):
+    def new_problem(self):
+        return apply_table(super().new_problem())
+
+
 def main(name: str, budgets: list[str], batch: int = 256, verbose: bool = False) -> None:
     """A budget may also be `half`, of what per-block checkpoints need."""
     model = torchvision.models.get_model(name).to(memory_format=torch.channels_last)
@@ -89,11 +92,10 @@ def main(name: str, budgets: list[str], batch: int = 256, verbose: bool = False)
     stem = around_chains(structure) if isinstance(model, torchvision.models.ResNet) else {}
     with replaced_forwards(around_blocks(structure) | stem):
         report("blocks", blocks := with_autograd())
-    problem = apply_table(Planner(trace(), Options(kernels="fused"), hardware=time_model.CUDA).problem)
+    step = trace()
     for text in budgets:
-        budget = parse_budget(blocks.peak // 2 if text == "half" else text)
-        limit = budget.bytes or (budget.share and int(budget.share * eager.peak))
-        report(text, Search(problem).within(limit) if limit else Search(problem).leanest())
+        options = Options.parse(blocks.peak // 2 if text == "half" else text, kernels="fused")
+        report(text, H100Planner(step, options, hardware=time_model.CUDA).plan())
 
 
 if __name__ == "__main__":

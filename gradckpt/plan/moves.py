@@ -163,8 +163,8 @@ def _mend(t, rng):
 
 
 @compiled
-def _shifted(t, rng, recipe, slot):
-    """A slot for the step just taken out of `slot`, after its inputs are made and before its results are read."""
+def _leeway(t, recipe, slot):
+    """Where the step just taken out of `slot` may go: after its inputs are made and before its results are read."""
     low, high = 0, len(t.slots) - 1
     for j in range(t.recipes[recipe, INPUTS], t.recipes[recipe, END]):
         value = t.lists[j]
@@ -175,6 +175,25 @@ def _shifted(t, rng, recipe, slot):
             low = max(low, (t.events[i - 1] >> 2) + 1)
         elif is_read_after(t, value, slot):
             high = min(high, (t.events[i] >> 2) - 1)
+    return low, high
+
+
+@compiled
+def _hasten_readers(t, value, after):
+    """Runs each later reader as early as it can. A tensor that is read in pieces is freed only if they all move."""
+    while is_read_after(t, value, after):
+        after = t.events[events_before(t, value, after + 1)] >> 2
+        recipe = t.slots[after]
+        if t.recipes[recipe, PINNED] or not edit(t, after, EMPTY):
+            return False
+        if not _place(t, recipe, _free_slot(t, _leeway(t, recipe, after)[0], AFTER)):
+            return False
+    return True
+
+
+@compiled
+def _shifted(t, rng, recipe, slot):
+    low, high = _leeway(t, recipe, slot)
     kind = _uniform(rng)
     if kind < 0.4:
         return _free_slot(t, low, AFTER) if kind < 0.2 else _free_slot(t, high, BEFORE)
@@ -213,7 +232,9 @@ def _propose(t, rng, urn, crowded, culprits):
     slot, kind = event >> 2, _uniform(rng)
     recipe = t.slots[slot]
     eagerness = (0.0, 0.5, 0.8, 0.95)[int(4 * _uniform(rng))]
-    if event & 3 != WRITE and kind < 0.45:
+    if count > 3 and kind < 0.04:
+        placed, eagerness = _hasten_readers(t, value, slot), 0.0
+    elif event & 3 != WRITE and kind < 0.45:
         placed = _supply(t, rng, value, slot)
     elif t.recipes[recipe, PINNED] or not edit(t, slot, EMPTY):
         return False

@@ -20,8 +20,9 @@ from gradckpt.plan.schedule import Plan, from_keys
 _MEASURING_ROUNDS, _BISECTIONS = 4, 4
 # Each pair runs side by side. A cool run stays near a good start and a hot one finds plans far from it, and neither is
 # always the better.
-_SQUEEZE = Heat(0.5, 0.01, 0.0005), Heat(1.5, 0.01, 0.001)
-_POLISH = Heat(0.5, 0.01, 0.0005), Heat(0.7, 0.01, 0.3)
+_SQUEEZE = Heat(0.3, 0.02, 0.0001), Heat(3.0, 0.02, 0.003, 1.15)
+_POLISH = _SQUEEZE[0], Heat(2.0, 0.02, 3.0)
+_POLISH_LEANEST = Heat(5.0, 0.02, 30.0), _POLISH[1]
 _REPAIR = Heat(0.1, 0.01, 0.1), Heat(0.4, 0.01, 0.03)
 _GENTLE = Heat(0.3, 0.03, 0.003, 1.1, gaps=(0.1, 0.03)), Heat(0.2, 0.05, 0.003, 1.04, gaps=(0.1, 0.1))
 _STEEP = Heat(0.5, 0.1, 0.01, 1.1, gaps=(0.4, 0.02)), Heat(1.0, 0.5, 0.01, 1.1, gaps=(0.3, 0.02))
@@ -37,13 +38,21 @@ class Search:
         self.eager_seconds = self.partitioner.keep_all.seconds
         self._seeds = itertools.count()
 
-    def within(self, budget: int, start: Plan | None = None, effort: float = 1.0) -> Plan:
+    def within(
+        self, budget: int, start: Plan | None = None, effort: float = 1.0, heats: Sequence[Heat] = _POLISH
+    ) -> Plan:
         """The fastest plan found within `budget`, or else the leanest. All of its recipes are measured."""
         if self.problem.by_autograd:
             return self.partitioner.within(budget)
         plan = start or self.partitioner.within(budget)
-        if plan is not self.partitioner.keep_all or plan.peak > budget or self.problem.fused:
-            plan = self._refine(plan, budget, _POLISH if start else _SQUEEZE, effort)
+        if start:
+            plan = self._refine(plan, budget, heats, effort)
+        elif plan is not self.partitioner.keep_all or plan.peak > budget:
+            plan = self._refine(plan, budget, _SQUEEZE, effort)
+            # The few costly choices freeze early in a run, and not always for the best.
+            plan = self._refine(plan if self.problem.fused else confirmed(plan), budget, (_SQUEEZE[0],) * 2, effort / 2)
+        elif self.problem.fused:
+            plan = self._refine(plan, budget, _SQUEEZE, effort / 2)
         for rounds_left in reversed(range(_MEASURING_ROUNDS)):
             estimated, plan = plan.peak, confirmed(plan)
             if plan.peak <= max(budget, estimated):
@@ -60,8 +69,8 @@ class Search:
             return max(plan.seconds, seconds), plan.peak, plan.seconds
 
         if seconds == math.inf:
-            return self._cheapest(self.partitioner.within(0), _STEEP, cost)
-        best = self._cheapest(self.partitioner.keep_all, (_GENTLE[0], _STEEP[0]), cost)
+            return self._cheapest(self.partitioner.within(0), _STEEP, _POLISH_LEANEST, cost)
+        best = self._cheapest(self.partitioner.keep_all, (_GENTLE[0], _STEEP[0]), _POLISH, cost)
         # A descent passes each size in haste, so a slower look at a smaller one may still be in time.
         too_small = int(0.7 * best.peak)
         for _ in range(0 if self.problem.by_autograd or best.seconds > seconds else _BISECTIONS):
@@ -76,13 +85,15 @@ class Search:
         def cost(plan: Plan | Found) -> float:
             return plan.peak / max(eager_peak, 1) + plan.seconds / self.eager_seconds
 
-        return self._cheapest(self.partitioner.keep_all, _GENTLE, cost)
+        return self._cheapest(self.partitioner.keep_all, _GENTLE, _POLISH, cost)
 
-    def _cheapest(self, start: Plan, heats: Sequence[Heat], cost: Callable[[Any], Any]) -> Plan:
+    def _cheapest(
+        self, start: Plan, descent: Sequence[Heat], polish: Sequence[Heat], cost: Callable[[Any], Any]
+    ) -> Plan:
         if self.problem.by_autograd:
             return min(self.partitioner.curve(), key=cost)
-        best = self._descend(start, heats, cost)
-        polished = self.within(best.peak, best, 0.5)
+        best = self._descend(start, descent, cost)
+        polished = self.within(best.peak, best, 0.7, polish)
         return polished if best.unmeasured else min(polished, best, key=cost)
 
     def _descend(self, start: Plan, heats: Sequence[Heat], cost: Callable[[Any], Any]) -> Plan:
