@@ -17,7 +17,7 @@ from gradckpt.measure.time_model import Hardware
 from gradckpt.ops import name_of
 from gradckpt.options import Options
 from gradckpt.plan.problem import Problem
-from gradckpt.plan.schedule import Expander, Plan, from_keys, runs_each_pinned_op_in_turn
+from gradckpt.plan.schedule import Expander, Plan, from_keys, runs_each_pinned_op_in_turn, with_tiles_on_offer
 from gradckpt.plan.search import Search, confirmed
 from gradckpt.plan.segments import find_cuts
 from gradckpt.record import Record, fingerprint, outline
@@ -75,7 +75,7 @@ class Planner:
         setting = trace.device, options.reserve, bool(self.forward), self.fused, hardware
         self._problem = partial(Problem, graph, cuts, *setting, measure, prepare)
         self.problem, self._has_searched = self._problem(), False
-        self.eager_seconds = Expander(self.problem).keep_all().seconds
+        self.eager_seconds = Expander(self.problem).keep_all().seconds or self.problem.costs.launch  # with no ops
 
     @property
     def budget(self) -> int | None:
@@ -125,7 +125,7 @@ class Planner:
                 s in stored["nesting"] for s in segments
             )
             return Expander(self.problem).expand(stored["nesting"]) if fits else None
-        plan = confirmed(from_keys(self.problem, stored["steps"]))
+        plan = confirmed(from_keys(self.problem, with_tiles_on_offer(self.problem, stored["steps"])))
         return plan if runs_each_pinned_op_in_turn(plan) else None
 
     def refusal(self, plan: Plan, least: int) -> GradckptError:

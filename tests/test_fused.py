@@ -117,3 +117,13 @@ def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):
     )
     with pytest.raises(gradckpt.GradckptError, match=r"fused kernel_\d+ differs from its aten ops"):
         verify_file(load_source(source), model, (batch(),))
+
+
+def test_without_a_compiler_the_error_offers_aten_kernels(monkeypatch):
+    def fail(function, examples):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(sys.modules[Kernel.__module__], "_compiled", OrderedDict())
+    monkeypatch.setattr(torch_private, "compile_with_inductor", fail)
+    with pytest.raises(gradckpt.GradckptError, match=r'(?s)No working C.*kernels="aten"'):
+        compile_source(Small(), (images(2),), kernels="fused", budget="200%")

@@ -3,15 +3,16 @@
 import pytest
 import torch
 from torch import nn
-from training import Net, assert_same, images
+from training import Net, assert_same, assert_trains_like_eager, images
 
 from gradckpt import graph as g
-from gradckpt.measure.probe import Estimator
+from gradckpt.measure.probe import Estimator, made_up
 from gradckpt.ops import aten
 from gradckpt.options import Options
 from gradckpt.plan.schedule import Expander, are_twins, from_keys
 from gradckpt.planner import Planner
 from gradckpt.runtime import load_source
+from gradckpt.spec import Spec
 from gradckpt.trace import trace_step
 from gradckpt.verify.rehearsal import Rehearsal
 
@@ -84,3 +85,56 @@ def test_a_whole_block_is_replayed_by_tiles():
     assert replays
     for recipe in replays:
         assert_plan_matches_eager(planner, with_recipe(planner, recipe))
+
+
+def test_no_opposite_convolution_where_it_would_be_too_large():
+    model = nn.Sequential(
+        nn.PReLU(), nn.ConvTranspose2d(4, 4, 2, dilation=2, output_padding=1), nn.Flatten(), nn.Tanh()
+    )
+    planner = planner_for(model, torch.randn(2, 4, 5, 6))
+    assert not any(op.meta["backward"] and op.target is aten.convolution.default for op in planner.problem.plain)
+
+
+class Between(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.last = function, nn.PReLU(), nn.PReLU()
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x).sin()).tanh())
+
+
+AWKWARD = {
+    "squared": (lambda x: x @ x, (96, 96)),
+    "its_own_filter": (lambda x: nn.functional.conv1d(x, x, padding=64), (8, 8, 128)),
+    "a_bias_for_each_row": (lambda x: torch.addmm(x.cos(), x, x.T.cos()), (96, 96)),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_tiles_slice_exactly_the_arguments_that_have_rows(name):
+    function, shape = AWKWARD[name]
+    planner = planner_for(Between(function), 0.1 * torch.randn(shape))
+    for recipe in planner.problem.recipes:
+        if recipe.tiling:
+            assert_plan_matches_eager(planner, with_recipe(planner, recipe))
+
+
+@pytest.mark.parametrize(("stored", "batch", "label"), [("fine", 8, "batch"), ("batch", 11, "fine")])
+def test_a_stored_plan_stays_tiled_at_a_batch_with_other_tiles(stored, batch, label):
+    first = planner_for(Attention(), torch.randn(12, 40, 32))
+    tiled = (r for r in first.problem.recipes if r.tiling and r.tiling.label == stored)
+    recipe = next(r for r in tiled if len({g.spec(node).shape[0] for node in r.tiling.dims}) > 1)
+    planner = planner_for(Attention(), torch.randn(batch, 40, 32))
+    plan = planner.reuse(first.record(with_recipe(first, recipe)).plan)
+    assert [step.tiling.label for step in plan.steps if step.tiling] == [label]
+    assert_plan_matches_eager(planner, plan)
+
+
+def test_made_up_doubles_show_the_order_of_a_sum():
+    terms = made_up(Spec.of(torch.empty(64, 64, dtype=torch.float64)), seed=0)
+    assert not torch.equal(terms.cumsum(1)[:, -1], terms.flip(1).cumsum(1)[:, -1])
+
+
+def test_the_leanest_plan_in_float64_has_the_same_bits():
+    assert_trains_like_eager(lambda: Net(depth=2).double(), lambda n: ((images(n, 32).double(),), {}), batches=(8,))

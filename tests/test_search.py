@@ -7,7 +7,7 @@ import pytest
 import torch
 from optimum import least_added_seconds
 from random_graphs import RandomModel
-from training import Net, images
+from training import FORMS, Net, assert_trains_like_eager, images
 
 from gradckpt.measure.probe import Estimator
 from gradckpt.options import Options
@@ -82,3 +82,25 @@ def test_a_resnet_is_cut_between_its_blocks():
     for op in planner.problem.plain:
         firsts.setdefault(planner.problem.segment_of(op), op.meta["origin"].module)
     assert list(firsts.values()) == ["conv1", *(f"layer{n}.{i}.conv1" for n in range(1, 5) for i in range(2)), "fc"]
+
+
+@pytest.mark.parametrize("backward", FORMS)
+@pytest.mark.parametrize("goal", [{"budget": "min"}, {"budget": None}, {"budget": None, "slowdown": "10%"}])
+def test_a_step_of_views_alone_takes_no_time(goal, backward):
+    def inputs(batch):
+        return (images(batch).requires_grad_(),), {}
+
+    assert_trains_like_eager(torch.nn.Flatten, inputs, backward=backward, **goal)
+
+
+@pytest.mark.parametrize("goal", [{"budget": "min"}, {}, {"slowdown": "50%"}, {"budget": "80%"}])
+def test_a_refused_fused_kernel_stays_out_of_the_plan(goal, monkeypatch):
+    def measure(prober, recipe, in_place):
+        return None if recipe.fused and len(recipe.members) > 1 else recipe.workspace
+
+    monkeypatch.setattr("gradckpt.planner.measure_recipe", measure)
+    model = torch.nn.Sequential(
+        *(layer() for _ in range(3) for layer in (torch.nn.PReLU, torch.nn.Tanh, torch.nn.GELU))
+    )
+    planner = Planner(trace_step(model, (images(),), prober=Estimator), Options.parse(kernels="fused", **goal))
+    assert not any(step.fused and len(step.members) > 1 for step in planner.plan().steps)

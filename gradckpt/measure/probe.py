@@ -52,7 +52,10 @@ def made_up(spec: Spec, seed: int, low: float = -1.0) -> torch.Tensor:
     """Repeatable data: floats from `low` to 1, any booleans and bytes, and zeros for what may be an index."""
     tensor = spec.empty()
     flat = tensor.as_strided([spec.span], [1])
-    block = torch.rand(min(_BLOCK, spec.span + 1), generator=torch.Generator().manual_seed(seed), device="cpu")
+    # In float64, sums of float32's products are exact in any order, so every tiling would seem to give the same bits.
+    dtype = torch.float64 if spec.dtype in (torch.float64, torch.complex128) else torch.float32
+    generator = torch.Generator().manual_seed(seed)
+    block = torch.rand(min(_BLOCK, spec.span + 1), generator=generator, dtype=dtype, device="cpu")
     if spec.dtype.is_floating_point or spec.dtype.is_complex:
         block = low + (1 - low) * block
     else:

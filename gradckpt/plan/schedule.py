@@ -199,6 +199,13 @@ def are_twins(one: Recipe, other: Recipe) -> bool:
     return (one.members, one.tiling, one.fused) == (other.members, other.tiling, other.fused)
 
 
+def with_tiles_on_offer(problem: Problem, keys: Iterable[str]) -> list[str]:
+    """Whether batch tiles come coarse, fine or both depends on the batch, and either saves more than none."""
+    offered = {recipe.key for recipe in problem.recipes}
+    choices = ([key, key.replace("/fine", "/batch"), key.replace("/batch", "/fine")] for key in keys)
+    return [next((key for key in each if key in offered), each[0]) for each in choices]
+
+
 def from_keys(problem: Problem, keys: Iterable[str]) -> Plan:
     """The plan closest to a stored one. What is not on offer at this size runs as its plain ops."""
     recipes = {recipe.key: recipe for recipe in problem.recipes}

@@ -34,7 +34,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self.partitioner = Partitioner(self.problem, self.unreplayable)
-        self.eager_seconds = self.partitioner.keep_all.seconds
+        self.eager_seconds = self.partitioner.keep_all.seconds or self.problem.costs.launch  # with no ops
         self._seeds = itertools.count()
 
     def within(self, budget: int, start: Plan | None = None, effort: float = 1.0) -> Plan:
@@ -129,6 +129,7 @@ def _suspects(recipe: Recipe) -> set[tuple]:
 def confirmed(plan: Plan) -> Plan:
     """Measures the kernels that the plan uses. One that does not give the right bits gives way to its plain ops."""
     problem = plan.problem
+    essential = set(problem.plain.values())
     while unmeasured := plan.unmeasured:
         problem.prepare([use for use in unmeasured if use.recipe.fused])
         refused: set[tuple] = set()
@@ -139,13 +140,14 @@ def confirmed(plan: Plan) -> Plan:
                     refused |= _suspects(step)
                 else:
                     step.workspace = max(workspace, step.workspace if step.measured else 0)
-            step.measured += (in_place,)
+            # A refused step stays unmeasured, so that no other plan which has it passes for confirmed.
+            if step in essential or refused.isdisjoint(_suspects(step)):
+                step.measured += (in_place,)
         workspaces = {_likeness(step): step.workspace for step, _ in unmeasured}
         for recipe in problem.recipes:
             if recipe.is_kernel and not recipe.measured:
                 recipe.workspace = workspaces.get(_likeness(recipe), recipe.workspace)
         if refused:
-            essential = set(problem.plain.values())
             kernels = (recipe for recipe in problem.recipes if recipe.is_kernel and recipe not in essential)
             problem.withdraw(recipe for recipe in kernels if not refused.isdisjoint(_suspects(recipe)))
             plan = from_keys(problem, [step.key for step in plan.steps])

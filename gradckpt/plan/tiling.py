@@ -4,7 +4,7 @@ No reduction is ever cut along what it sums over. Even so a library may pick ano
 tiling is admitted only once it has given the same bits at the real size.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -57,11 +57,13 @@ def batched_arguments(op: Node) -> list[Node] | None:
     if g.is_pinned(op) or g.updates(op) or len(g.spec(results[0]).shape) < 2:
         return None
     shape = g.spec(results[0]).shape
+    if op.target is aten.addmm.default and g.spec(g.argument(op)).shape[:-1] not in [(), (1,)]:
+        return _only_at(op, (0, 1))  # a bias for each row
     if op.target in _BY_SAMPLE:
         unbatched = op.target is aten.native_layer_norm.default and len(op.args[1]) == len(shape)
-        return None if unbatched else [g.argument(op, place) for place in _BY_SAMPLE[op.target]]
+        return None if unbatched else _only_at(op, _BY_SAMPLE[op.target])
     if op.target is aten.convolution_backward.default:
-        return [g.argument(op), g.argument(op, 1)] if list(op.args[10]) == [True, False, False] else None
+        return _only_at(op, (0, 1)) if list(op.args[10]) == [True, False, False] else None
     if op.target in _SOFTMAXES:
         return op.all_input_nodes if op.args[_SOFTMAXES[op.target]] % len(shape) else None
     if op.target is aten.cat.default:
@@ -69,6 +71,12 @@ def batched_arguments(op: Node) -> list[Node] | None:
     if ops.has_tag(op.target, torch.Tag.pointwise) or op.target is aten._to_copy.default:
         return [arg for arg in op.all_input_nodes if len(g.spec(arg).shape) == len(shape) and g.spec(arg).shape[0] > 1]
     return None
+
+
+def _only_at(op: Node, places: Collection[int]) -> list[Node] | None:
+    """The arguments in these places, unless one is also needed whole in another, as in `x @ x`."""
+    found = [g.argument(op, place) for place in places]
+    return None if any(arg in found for place, arg in enumerate(op.args) if place not in places) else found
 
 
 def keeps_samples_apart(view: Node) -> bool:
@@ -123,7 +131,8 @@ def by_channel(op: Node) -> Iterator[Tiling]:
     def tiling(label: str, dims: dict[int, int], output_dims: Sequence[int]) -> Iterator[Tiling]:
         sliced = {g.argument(op, place): dim for place, dim in dims.items() if op.args[place] is not None}
         channels = min(g.spec(arg).shape[dim] if g.spec(arg).numel else 0 for arg, dim in sliced.items())
-        if channels > 1 and len(sliced) == sum(op.args[place] is not None for place in dims):
+        places = [place for place in dims if op.args[place] is not None]
+        if channels > 1 and len(sliced) == len(places) and _only_at(op, places):
             outputs = tuple(output_dims[result.args[1]] for result in g.results(op))
             yield Tiling(label, min(_CHANNEL_TILES, channels), sliced, outputs)
 

@@ -39,13 +39,15 @@ def split_convolution_backward(graph: Graph) -> None:
         g.erase_op(node)
 
 
-def _offer_transposed(op: Node) -> Node:
+def _offer_transposed(op: Node) -> Node | None:
     """The input gradient as the opposite convolution, which needs not even an empty tensor of the input's size."""
     gradient, x, weight, _, stride, padding, dilation, transposed, _, groups, _ = args = list[Any](op.args)
     rank = len(g.spec(x).shape) - 2
     per_side = (each if len(each) == rank else each * rank for each in (stride, padding, dilation))
     sides = zip(*(g.spec(node).shape[2:] for node in (x, gradient, weight)), *per_side)
     unreached = [size - (out - 1) * s + 2 * p - d * (k - 1) - 1 for size, out, k, s, p, d in sides]
+    if transposed and any(pad >= step for pad, step in zip(args[8] * rank, stride * rank)):
+        return None  # the output's padding is a whole step, which would give the result another row
     opposite = (None, stride, padding, dilation, not transposed, [0] * rank if transposed else unreached, groups)
     result, check = g.results(op)[0], partial(_matches, g.spec(x), tuple(args[3:]))
     names = {"named_after": result, "suffix": "by_convolution_backward"}

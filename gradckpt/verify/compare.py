@@ -25,6 +25,7 @@ _WINDOW_SHARE = 8
 _SMALLEST_WINDOW = 2**22
 _NOISE_MARGIN, _MOST_NOISE = 8, 0.01
 _HINT = "compile the model again; if this text is fresh from the compiler, compile the model's blocks one by one"
+_FUSED_HINT = 'use kernels="aten", which needs neither Inductor nor a C++ compiler'
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def verify_program(trace: Trace, program: Any, fused: bool, peak: int, eager_pea
 
         with _blaming("the model", "check that the model runs on these inputs"):
             expected = original(SplitBatchNorms if fused else contextlib.nullcontext)
-        with _blaming("the generated code", _HINT):
+        with _blaming("the generated code", _FUSED_HINT if fused else _HINT):
             fused_peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
             with intercepting_fused_kernels(checker):
                 got, unfused_peak = rehearsal.run_program(program, measure=not fused)
