@@ -153,5 +153,5 @@ class Step:
         self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
 
     def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = (), replays: bool = True) -> list[Tensor]:
-        """Those at `constant` need no gradient. Files of format 1 pass `inner`, which the trace now says more exactly."""
+        """Those at `constant` need no gradient. Files of format 1 pass `inner`, which the trace knows better."""
         return list(_Outputs.apply(self._frame, constant, replays, self._token))
