@@ -6,6 +6,7 @@ from torch import nn
 from training import Net, assert_same, assert_trains_like_eager, images
 
 from gradckpt import graph as g
+from gradckpt.compiler import compile_source
 from gradckpt.measure.probe import Estimator, made_up
 from gradckpt.ops import aten
 from gradckpt.options import Options
@@ -138,3 +139,8 @@ def test_made_up_doubles_show_the_order_of_a_sum():
 
 def test_the_leanest_plan_in_float64_has_the_same_bits():
     assert_trains_like_eager(lambda: Net(depth=2).double(), lambda n: ((images(n, 32).double(),), {}), batches=(8,))
+
+
+def test_the_peak_of_a_tiled_plan_is_as_predicted():
+    compilation = compile_source(Attention(), (torch.randn(12, 40, 32),), budget="min")
+    assert 0.99 * compilation.plan.peak <= compilation.verdict.peak <= compilation.plan.peak

@@ -57,7 +57,7 @@ def made_up(spec: Spec, seed: int, low: float = -1.0) -> torch.Tensor:
     generator = torch.Generator().manual_seed(seed)
     block = torch.rand(min(_BLOCK, spec.span + 1), generator=generator, dtype=dtype, device="cpu")
     if spec.dtype.is_floating_point or spec.dtype.is_complex:
-        block = low + (1 - low) * block
+        block.mul_(1 - low).add_(low)  # in place: as a loss gradient it must fit the reserve
     else:
         block = block * {torch.bool: 2, torch.uint8: 256}.get(spec.dtype, 0) // 1
     block = block.to(spec.device, spec.dtype)
