@@ -85,7 +85,7 @@ def trade_off(profile: Profile) -> go.Figure:
         xaxis={"title": f"Step memory, MiB ({how})", "rangemode": "tozero"},
         yaxis={"title": time_title, "rangemode": "tozero"},
         # No step takes no time, so that corner is empty.
-        legend={"orientation": "v", "x": 0.02, "y": 0.02, "bgcolor": "rgba(255, 255, 255, 0.6)"},
+        legend={"orientation": "v", "x": 0.02, "y": 0.02, "bgcolor": "rgba(0, 0, 0, 0)"},
     )
 
 
