@@ -108,7 +108,7 @@ def compile_recipes(prober: Prober, uses: Sequence[Use]) -> None:
         _loaded(definition(recipe))(*args, **_options(recipe, in_place))
 
     # A kernel that fails here fails again when it is measured, and is then withdrawn on its own.
-    with suppress(RuntimeError), torch.no_grad(), torch_private.without_autocast():
+    with suppress(Exception), torch.no_grad(), torch_private.without_autocast():
         compile_together(partial(call, *use) for use in uses)
 
 

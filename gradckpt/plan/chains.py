@@ -131,14 +131,12 @@ class Chains:
         touched = [node for op in members for node in [*op.all_input_nodes, *g.results(op)]]
         fused = {op for op in members if self.fused and is_fusible(op)}
         apart = [op for op in members if op not in fused]
-        if max(map(g.nbytes, touched)) < max(_SMALLEST_TILED, self.largest // 16) or (
-            not apart and all(map(_is_elementwise, members))
-        ):
+        is_small = max(map(g.nbytes, touched)) < max(_SMALLEST_TILED, self.largest // 16)
+        is_lean_untiled = not apart and all(map(_is_elementwise, members))
+        if is_small or is_lean_untiled:
             return
         estimate = _tile_workspace(members, outputs, cut, fused, workspace)
-        works_in_place = flops(members[0]) and any(
-            g.spec(arg) == g.spec(outputs[0]) for arg in cut.dims if arg in arguments
-        )
+        works_in_place = flops(members[0]) and g.spec(outputs[0]) in map(g.spec, cut.dims.keys() & arguments)
         if len(members) == 1 and estimate >= workspace(members[0]) and not works_in_place:
             return
         seconds = time_model.SMALLER_CALLS * sum(time_model.op_seconds(self.hardware, op) for op in apart)
