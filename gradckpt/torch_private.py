@@ -228,7 +228,9 @@ def call_on_fakes(function: Callable, examples: Sequence[torch.Tensor]) -> Any:
 
 def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) -> Callable:
     """Compiles `function` for exactly these shapes. Unlike torch.compile, the result checks no guards."""
-    import torch._inductor
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.ir import StorageBox
     from torch.fx.experimental.proxy_tensor import make_fx
 
     options = {
@@ -238,10 +240,18 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
         "cpp_wrapper": False,  # it runs kernels while it compiles
         # A replay then rounds as the first pass did, however the two were grouped into kernels.
         "emulate_precision_casts": True,
+        # What is read twice is computed twice, where Inductor would store a tensor that the plan has no room for.
+        "realize_reads_threshold": 128,
+        "realize_acc_reads_threshold": 128,
+        "realize_opcount_threshold": 512,
     }
-    with without_dispatch_modes(), torch.no_grad():
+    # That decomposition scatters into float32 zeros. Without it the gradient is gathered, in one pass.
+    decompositions = dict(select_decomp_table())
+    decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)
+    with without_dispatch_modes(), torch.no_grad(), mock.patch.object(StorageBox, "realize_hint"):
         inputs: list[Any] = [example.detach() for example in examples]
-        return torch._inductor.compile(make_fx(function, tracing_mode="fake")(*inputs), inputs, options)
+        graph = make_fx(function, tracing_mode="fake")(*inputs)
+        return compile_fx(graph, inputs, config_patches=options, decompositions=decompositions)
 
 
 @contextmanager

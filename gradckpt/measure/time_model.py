@@ -25,6 +25,7 @@ class Hardware:
     bandwidth: float  # bytes a second
     launch: float  # seconds for each op
     overlaps: bool  # whether arithmetic hides memory traffic
+    least_channels: int  # a filter with fewer takes as long as one with this many
     batch_norm_passes: float  # over its input, in training
     unpacking_passes: float  # what reading a mask as bits adds to a fused kernel, in passes over its result
 
@@ -36,6 +37,7 @@ CPU = Hardware(
     bandwidth=25e9,
     launch=10e-6,
     overlaps=False,
+    least_channels=1,
     batch_norm_passes=3,
     unpacking_passes=5,
 )
@@ -45,6 +47,7 @@ CUDA = Hardware(
     bandwidth=2.75e12,
     launch=6e-6,
     overlaps=True,
+    least_channels=48,
     batch_norm_passes=5.5,
     unpacking_passes=0.25,
 )
@@ -68,6 +71,14 @@ def flops(op: Node) -> int:
 
 def _filter_size(weight: Node) -> int:
     return math.prod(g.spec(weight).shape[1:])
+
+
+def _idle_factor(hardware: Hardware, op: Node) -> float:
+    """Matrix units are mostly idle in a convolution of an image's three channels, or in a depthwise one."""
+    is_backward = op.target is aten.convolution_backward.default
+    if not (is_backward or op.target in ops.CONVOLUTIONS):
+        return 1.0
+    return max(hardware.least_channels / max(g.spec(g.argument(op, 1 + is_backward)).shape[1], 1), 1.0)
 
 
 def traffic(nodes: Iterable[Node]) -> int:
@@ -96,7 +107,7 @@ def read_arguments(op: Node) -> list[Node]:
 def seconds(hardware: Hardware, members: Iterable[Node], moved: float, launches: float = 1) -> float:
     arithmetic = 0.0
     for op in members:
-        if work := flops(op):
+        if work := flops(op) * _idle_factor(hardware, op):
             first = g.spec(g.argument(op, 1))
             arithmetic += work / (hardware.low_precision_flops if first.dtype.itemsize < 4 else hardware.flops)
     memory = moved / hardware.bandwidth

@@ -41,14 +41,13 @@ _REDUCTIONS = (
     aten.sum.dim_IntList,
     aten.mean.dim,
 )
-_OTHER_FUSIBLE = (
-    aten._to_copy.default,
-    aten.native_dropout_backward.default,
+_POOLS = (
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
     aten.avg_pool2d.default,
     aten.avg_pool2d_backward.default,
 )
+_OTHER_FUSIBLE = (*_POOLS, aten._to_copy.default, aten.native_dropout_backward.default)
 
 
 def is_fusible(op: Node) -> bool:
@@ -165,6 +164,8 @@ class Chains:
                 source = self._source(value, packed)
                 if source is None or not admits(source) or (flops(source) and flops(last)):
                     continue
+                if last.target in _TWO_PASSES and source.target in _POOLS:
+                    continue  # each pass would search the windows again
                 if tiled and arg not in (tiling.batched_arguments(op) or ()):
                     continue
                 if value.meta["backward"] == last.meta["backward"] and self._has_one_reader(value):
@@ -178,6 +179,8 @@ class Chains:
         visit(last)
         for value in list(outputs) if packed else ():
             if (packer := value.meta.get("packed")) and admits(packer) and last.target not in _UNPACKERS:
+                if self.fused and packer.target is primitives.pack_bits:
+                    continue  # it loops over another shape, so it is a pass of its own anyway
                 members.append(packer)
                 outputs.append(packer)
                 if value is not outputs[0] and all(op.meta.get("backward") or op is packer for op in g.readers(value)):
@@ -237,10 +240,8 @@ def _fused_traffic(hardware: Hardware, fused: list[Node], others: list[Node]) ->
     passes = 2 if any(op.target in _TWO_PASSES for op in fused) else 1
     made = {value for op in fused for value in outputs_of(op)}
     moved = passes * traffic(arguments_of(fused)) + traffic(made & {value for op in others for value in g.inputs(op)})
-    # Packing loops over another shape than the ops before it, so it is a pass of its own.
-    packed = traffic(value for op in fused if op.target is primitives.pack_bits for value in made & set(g.inputs(op)))
     unpacked = traffic(op for op in fused if op.target in (primitives.unpack_bits, primitives.relu_backward_from_bits))
-    return moved + packed + passes * hardware.unpacking_passes * unpacked
+    return moved + passes * hardware.unpacking_passes * unpacked
 
 
 def _is_reachable(arg: Node, tiled: bool) -> bool:
