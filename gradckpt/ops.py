@@ -19,6 +19,11 @@ _STATISTICS_WRITERS = (
     aten.batch_norm_gather_stats_with_counts.default,
 )
 CONVOLUTIONS = (aten.convolution.default, aten._convolution.default)
+# Pointwise, although torch does not tag all their forms so.
+_ACTIVATIONS = (
+    *("elu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "softplus", "softshrink"),
+    "_prelu_kernel",
+)
 
 
 def name_of(target: Any) -> str:
@@ -31,6 +36,17 @@ def has_tag(target: Any, tag: torch.Tag) -> bool:
 
 def is_aten(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace == "aten"
+
+
+def is_attention(target: Any) -> bool:
+    """Forward or backward, by any of torch's kernels."""
+    return name_of(target).startswith("_scaled_dot_product")
+
+
+@cache
+def is_pointwise(target: Any) -> bool:
+    is_activation = is_aten(target) and name_of(target).rstrip("_").removesuffix("_backward") in _ACTIVATIONS
+    return is_activation or has_tag(target, torch.Tag.pointwise)
 
 
 @cache

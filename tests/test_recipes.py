@@ -30,7 +30,7 @@ CONVOLUTIONS = {
 def with_recipe(planner, recipe):
     """The plan that keeps everything, with `recipe` computing its results once more before their first use."""
     steps = Expander(planner.problem).keep_all().steps
-    first_use = next(index for index, step in enumerate(steps) if recipe.outputs[0] in step.inputs)
+    first_use = next(index for index, step in enumerate(steps) if set(recipe.outputs) & set(step.inputs))
     keys = [step.key for step in steps]
     plan = from_keys(planner.problem, [*keys[:first_use], recipe.key, *keys[first_use:]])
     assert any(are_twins(step, recipe) for step in plan.steps)

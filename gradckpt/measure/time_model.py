@@ -27,6 +27,7 @@ class Hardware:
     overlaps: bool  # whether arithmetic hides memory traffic
     least_channels: int  # a filter with fewer takes as long as one with this many
     batch_norm_passes: float  # over its input, in training
+    batch_norm_backward_passes: float
     unpacking_passes: float  # what reading a mask as bits adds to a fused kernel, in passes over its result
 
 
@@ -39,6 +40,7 @@ CPU = Hardware(
     overlaps=False,
     least_channels=1,
     batch_norm_passes=3,
+    batch_norm_backward_passes=2,
     unpacking_passes=5,
 )
 CUDA = Hardware(
@@ -49,6 +51,7 @@ CUDA = Hardware(
     overlaps=True,
     least_channels=48,
     batch_norm_passes=5.5,
+    batch_norm_backward_passes=2.5,
     unpacking_passes=0.25,
 )
 
@@ -62,7 +65,7 @@ def flops(op: Node) -> int:
         return 2 * wide.numel * _filter_size(g.argument(op, 2)) * sum(op.args[10][:2])  # type: ignore[index, arg-type]
     if op.target in _MATRIX_PRODUCTS:
         return 2 * g.spec(op).numel * g.spec(g.argument(op, _MATRIX_PRODUCTS[op.target])).shape[-1]
-    if ops.name_of(op.target).startswith("_scaled_dot_product"):
+    if ops.is_attention(op.target):
         backward = ops.name_of(op.target).endswith("backward")
         query, key = (g.spec(g.argument(op, index + backward)) for index in (0, 1))
         return 2 * (5 if backward else 2) * query.numel * key.shape[-2]
@@ -90,6 +93,8 @@ def traffic(nodes: Iterable[Node]) -> int:
 def passes(hardware: Hardware, op: Node) -> float:
     if op.target in ops.BATCH_NORMS and op.args[5]:
         return hardware.batch_norm_passes
+    if "batch_norm_backward" in ops.name_of(op.target):
+        return hardware.batch_norm_backward_passes
     if op.target in (primitives.batch_norm_apply, primitives.batch_norm_statistics):
         return 1.0
     name = ops.name_of(op.target)

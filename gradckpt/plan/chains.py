@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
@@ -30,12 +29,14 @@ FUSED_ALONE = (
 _TWO_PASSES = (
     aten.native_batch_norm_backward.default,
     aten.native_layer_norm_backward.default,
+    aten._fused_rms_norm_backward.default,
     aten.native_group_norm.default,
     aten.native_group_norm_backward.default,
 )
 _REDUCTIONS = (
     *_TWO_PASSES,
     aten.native_layer_norm.default,
+    aten._fused_rms_norm.default,
     aten._softmax.default,
     aten._softmax_backward_data.default,
     aten.sum.dim_IntList,
@@ -47,7 +48,15 @@ _POOLS = (
     aten.avg_pool2d.default,
     aten.avg_pool2d_backward.default,
 )
-_OTHER_FUSIBLE = (*_POOLS, aten._to_copy.default, aten.native_dropout_backward.default)
+_OTHER_FUSIBLE = (
+    *_POOLS,
+    aten._to_copy.default,
+    aten.native_dropout_backward.default,
+    # Fused with the sum that follows, these gradients are never filled out with zeros.
+    aten.select_backward.default,
+    aten.slice_backward.default,
+    aten.constant_pad_nd.default,
+)
 
 
 def is_fusible(op: Node) -> bool:
@@ -55,7 +64,7 @@ def is_fusible(op: Node) -> bool:
         return False
     if len({g.spec(node).device for node in [*op.all_input_nodes, *g.results(op)]}) > 1:
         return False
-    return ops.has_tag(op.target, torch.Tag.pointwise) or op.target in (*FUSED_ALONE, *_REDUCTIONS, *_OTHER_FUSIBLE)
+    return ops.is_pointwise(op.target) or op.target in (*FUSED_ALONE, *_REDUCTIONS, *_OTHER_FUSIBLE)
 
 
 @dataclass
@@ -211,7 +220,7 @@ class Chains:
 
 
 def _is_elementwise(op: Node) -> bool:
-    return ops.has_tag(op.target, torch.Tag.pointwise) or op.target in (*FUSED_ALONE, aten._to_copy.default)
+    return ops.is_pointwise(op.target) or op.target in (*FUSED_ALONE, aten._to_copy.default)
 
 
 def _tile_workspace(

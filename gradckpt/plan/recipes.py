@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
@@ -76,7 +75,7 @@ def arguments_of(members: Iterable[Node]) -> list[Node]:
 def can_overwrite(op: Node) -> bool:
     if op.target in WRITES_TO_OUT:
         return True
-    if not ops.has_tag(op.target, torch.Tag.pointwise) or g.results(op) != [op]:
+    if not ops.is_pointwise(op.target) or g.results(op) != [op]:
         return False
     return bool(ops.in_place(op.target) or ops.with_out(op.target))
 

@@ -7,7 +7,6 @@ tiling is admitted only once it has given the same bits at the real size.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from gradckpt import graph as g
@@ -64,11 +63,15 @@ def batched_arguments(op: Node) -> list[Node] | None:
         return None if unbatched else _only_at(op, _BY_SAMPLE[op.target])
     if op.target is aten.convolution_backward.default:
         return _only_at(op, (0, 1)) if list(op.args[10]) == [True, False, False] else None
+    if ops.is_attention(op.target) and ops.name_of(op.target).endswith("backward"):
+        if ops.named_arguments(op.target, op.args, op.kwargs)["dropout_p"]:
+            return None  # it is drawn again from a seed, by each element's place in the whole batch
+        return [arg for arg in op.all_input_nodes if len(g.spec(arg).shape) > 2 and g.spec(arg).shape[0] > 1]
     if op.target in _SOFTMAXES:
         return op.all_input_nodes if op.args[_SOFTMAXES[op.target]] % len(shape) else None
     if op.target is aten.cat.default:
         return op.all_input_nodes if len(op.args) > 1 and op.args[1] % len(shape) else None
-    if ops.has_tag(op.target, torch.Tag.pointwise) or op.target is aten._to_copy.default:
+    if ops.is_pointwise(op.target) or op.target is aten._to_copy.default:
         return [arg for arg in op.all_input_nodes if len(g.spec(arg).shape) == len(shape) and g.spec(arg).shape[0] > 1]
     return None
 

@@ -6,6 +6,7 @@ from torch.fx import Graph
 
 from gradckpt.rewrite.batch_norm import offer_batch_norm_replay, split_batch_norm
 from gradckpt.rewrite.convolution import split_convolution_backward
+from gradckpt.rewrite.copies import drop_saved_copies
 from gradckpt.rewrite.ignored_outputs import guard_ignored_outputs
 from gradckpt.rewrite.masks import offer_packed_masks
 from gradckpt.rewrite.pooling import offer_packed_pool_indices
@@ -18,6 +19,7 @@ def passes_for(fused: bool) -> list[Callable[[Graph], None]]:
     """The passes of the `scheduled` form, in order. Those that only offer alternatives come last."""
     return [
         drop_unread_arguments,
+        drop_saved_copies,
         keep_lstm_workspaces,
         *([split_batch_norm] if fused else []),
         snapshot_state,

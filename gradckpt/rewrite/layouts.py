@@ -1,6 +1,5 @@
 """An output's gradient arrives in whatever layout the caller's loss gives it, and simple ops pass that layout on."""
 
-import torch
 from torch.fx import Graph, Node
 
 from gradckpt import graph as g
@@ -12,7 +11,7 @@ _OTHERS = (aten._to_copy.default, aten.native_batch_norm_backward.default, aten.
 
 def passes_layout_on(op: Node) -> bool:
     is_upsampling = ops.name_of(op.target).startswith("upsample_")
-    return (is_upsampling or ops.has_tag(op.target, torch.Tag.pointwise) or op.target in _OTHERS) and not g.updates(op)
+    return (is_upsampling or ops.is_pointwise(op.target) or op.target in _OTHERS) and not g.updates(op)
 
 
 def with_callers_layout(graph: Graph) -> set[Node]:

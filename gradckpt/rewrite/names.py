@@ -15,8 +15,14 @@ from gradckpt.runtime import primitives
 
 _IN_GENERATED_CODE = ("self", "frame", "torch", "aten", "input_vars", "checkpoint", "cudnn_flags", "kernel")
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(primitives), *_IN_GENERATED_CODE])
-_SECOND_RESULTS = {"norm": ["", "mean", "invstd", "reserve"], "pool": ["", "indices"], "dropout": ["", "mask"]}
-_SECOND_RESULTS["statistics"] = ["mean", "invstd"]
+# By the first of these words that is in the op's name.
+_SECOND_RESULTS = {
+    "statistics": ["mean", "invstd"],
+    "rms_norm": ["", "invstd"],
+    "norm": ["", "mean", "invstd", "reserve"],
+    "pool": ["", "indices"],
+    "dropout": ["", "mask"],
+}
 
 
 def identifier(text: str) -> str:

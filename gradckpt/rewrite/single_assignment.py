@@ -132,7 +132,7 @@ class _Builder:
     def _pure_twin(self, node: Node, written: list[Node]) -> Any:
         """The out-of-place op that gives the same tensor, if there is one."""
         target = self._current(written[0])
-        if not ops.has_tag(node.target, torch.Tag.pointwise) or written != [node.args[0]] or "draw" in node.meta:
+        if not ops.is_pointwise(node.target) or written != [node.args[0]] or "draw" in node.meta:
             return None
         twin = ops.out_of_place(node.target)
         if twin is None or g.is_view(target) or g.external(target):

@@ -237,7 +237,7 @@ class Recorder(TorchDispatchMode):
         fakes = leaves(result)
         expected = [Spec.of(fake) if isinstance(fake, torch.Tensor) else None for fake in fakes]
         for index, fake in enumerate(fakes):
-            if fake is not None and any(fake is earlier for earlier in fakes[:index]):
+            if expected[index] and any(fake is earlier for earlier in fakes[:index]):
                 fakes[index] = self.new_fake(Spec.of(fake))  # a shape function's shortcut
         if not any(expected) or node.target in _NEED_REAL_DATA:
             node.meta["workspace"] = 0
