@@ -156,6 +156,20 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def running_backward() -> int | None:
+    """A number that no other call of backward has."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the backward now running has run its last node, or at once if none is running."""
+    if running_backward() is None:
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def is_transformed() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torchvision
+from test_checksum import CHECKS
+from test_data_writes import REFUSAL, Stack, clip_one_element, flip_two_signs
 from training import FORMS, assert_loops_match, loss_of, state_of
 
 import gradckpt
+from gradckpt.runtime.checksum import OnDevice
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -50,3 +53,30 @@ def test_the_budget_holds(kernels):
     with torch.autocast("cuda", torch.bfloat16):
         fast = gradckpt.compile(model, (x,), budget=eager // 4, kernels=kernels)
     assert step_memory(fast, x) <= eager // 4
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_checksums(check, has_triton, monkeypatch):
+    def checksums(tensors):
+        found = OnDevice(dict(enumerate(tensors))).wait()
+        return [found[index] for index in range(len(tensors))]
+
+    if has_triton:
+        pytest.importorskip("triton")
+    monkeypatch.setattr(OnDevice, "has_triton", has_triton)
+    check(checksums, "cuda")
+    assert OnDevice.has_triton == has_triton
+
+
+@pytest.mark.parametrize("backward", FORMS)
+@pytest.mark.parametrize("change", [clip_one_element, flip_two_signs])
+def test_a_write_through_data_is_refused_by_the_same_backward(change, backward):
+    x = torch.randn(64, 8, 16, device="cuda")
+    model = gradckpt.compile(Stack("conv").cuda(), (x,), budget="min", backward=backward, kernels="aten")
+    model(x).sum().backward()
+    loss = model(x).sum()
+    change(model.layers[0].weight)
+    with pytest.raises(gradckpt.GradckptError, match=REFUSAL):
+        loss.backward()
+    model(x).sum().backward()

@@ -111,9 +111,9 @@ def test_a_frozen_batch_norm_that_trains_before_backward(backward):
 
 
 def changing_in_between(change):
-    def loop(model):
+    def loop(model, layers=None):
         loss = loss_of(model(batch()))
-        for layer in model.layers:
+        for layer in layers or model.layers:
             change(layer.weight)
         loss.backward()
         yield state_of(model)
@@ -126,9 +126,17 @@ def repoint_one_element(weight):
     weight.data.view(-1)[-1] = 1
 
 
+def clip_one_element(weight):
+    weight.data.clamp_(max=weight.data.flatten().topk(2).values[1])
+
+
+def flip_two_signs(weight):
+    weight.data.view(-1)[[-1, -3]] *= -1
+
+
 @both_forms
 @both_layers
-@pytest.mark.parametrize("change", [scale, repoint, repoint_one_element])
+@pytest.mark.parametrize("change", [scale, repoint, repoint_one_element, clip_one_element, flip_two_signs])
 def test_a_loop_that_changes_a_weight_before_backward_is_refused(change, layer, backward):
     with pytest.raises(gradckpt.GradckptError, match=REFUSAL):
         check(lambda: Stack(layer), changing_in_between(change), backward=backward)
@@ -137,6 +145,29 @@ def test_a_loop_that_changes_a_weight_before_backward_is_refused(change, layer, 
 @both_layers
 def test_with_no_replays_a_loop_may_overwrite_a_weight_as_in_eager(layer):
     check(lambda: Stack(layer), changing_in_between(scale), budget="200%")
+
+
+@both_forms
+def test_a_loop_may_overwrite_a_weight_that_no_replay_reads(backward):
+    def loop(model):
+        loss = loss_of(model(batch()))
+        scale(model[1].weight)
+        loss.backward()
+        yield state_of(model)
+
+    fast = check(lambda: nn.Sequential(Stack("conv"), nn.Linear(16, 1)), loop, backward=backward, budget="70%")
+    with pytest.raises(gradckpt.GradckptError, match=REFUSAL):
+        list(changing_in_between(scale)(fast, fast[0].layers))
+
+
+@both_forms
+def test_a_change_between_two_backwards_is_refused(backward):
+    model = gradckpt.compile(Stack("conv"), (batch(),), budget="min", backward=backward)
+    loss = loss_of(model(batch()))
+    loss.backward(retain_graph=True)
+    clip_one_element(model.layers[0].weight)
+    with pytest.raises(gradckpt.GradckptError, match=REFUSAL):
+        loss.backward()
 
 
 @both_forms

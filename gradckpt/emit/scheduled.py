@@ -76,12 +76,20 @@ class _Writer:
             lines += spelling.wrapped(f"{start}, trains=[", trains, "])") if trains else [f"{start})"]
         with_gradient = {seed.meta["index"] for seed in self.problem.seeds}
         constant = [index for index in range(len(self.outputs)) if index not in with_gradient]
-        # The model's own checkpoints count, since eager would replay those.
-        replays = any(node.meta.get("recomputed") for node in self.problem.graph.find_nodes(op="placeholder"))
-        replays = replays or any(map(self.plan.replays, range(self.problem.segments)))
-        options = [f"constant={constant}"] * bool(constant) + ["replays=False"] * (not replays)
-        ending = f"return step.outputs({', '.join(options)})"
-        return spelling.function("forward_(self, input_vars)", "", [*lines, ending])
+        start = f"return step.outputs({f'constant={constant}, ' * bool(constant)}replayed=["
+        lines += spelling.wrapped(start, map(str, self._replayed()), "])")
+        return spelling.function("forward_(self, input_vars)", "", lines)
+
+    def _replayed(self) -> list[int]:
+        """The `input_vars` of which backward needs the values that forward saw."""
+        read = set()
+        for segment in range(self.problem.segments):
+            for index in self.plan.parts[self.problem.backward_part(segment)]:
+                for op in self.plan.steps[index].members:
+                    state = filter(None, map(g.external, g.inputs(op)))
+                    # The model's own checkpoints count, since eager would replay those.
+                    read |= {node for node in state if not op.meta["backward"] or node.meta.get("recomputed")}
+        return sorted(node.meta["index"] for node in read - self.changed_in_backward)
 
     def forward(self, segment: int) -> list[str]:
         body = _Body(self, segment, segment)

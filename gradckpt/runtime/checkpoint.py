@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class InputVars:
     changing: Collection[int] = ()
     draws: bool = False  # whether the model has random ops
     repointed: Collection[int] = ()  # those whose `.data` the model sets
+    # None within a checkpoint, which reads all that those inside it read, and is replayed before them.
+    witness: Witness | None = field(default_factory=Witness)
 
     def __getitem__(self, index: int | slice) -> Any:
         return (
@@ -42,10 +44,10 @@ class _FirstRun(InputVars):
     """Notes what a checkpoint reads. It takes its variables before it changes any."""
 
     def __init__(self, source: InputVars) -> None:
-        super().__init__(source, source.device, source.changing, source.draws, source.repointed)
+        super().__init__(source, source.device, source.changing, source.draws, source.repointed, None)
         self.seen: dict[int, tuple[Any, int]] = {}
         self.live: dict[int, tuple[torch.Tensor, weakref.ref, int]] = {}  # the changing ones: memory and version
-        self._witness = Witness([])
+        self._watched: dict[int, torch.Tensor] = {}
 
     def _get(self, index: int) -> Any:
         value = super()._get(index)
@@ -57,20 +59,24 @@ class _FirstRun(InputVars):
         return value
 
     def end(self) -> None:
-        steady = (value for index, (value, _) in self.seen.items() if index not in self.changing)
-        writable = [value for index, (value, _, _) in self.live.items() if index not in self.repointed]
-        self._witness = Witness([value for value in steady if isinstance(value, torch.Tensor)], writable)
+        if self.source.witness:
+            tensors = {index: value for index, (value, _) in self.seen.items() if isinstance(value, torch.Tensor)}
+            steady = {index: value for index, value in tensors.items() if index not in self.changing}
+            writable = {index: value for index, (value, _, _) in self.live.items() if index not in self.repointed}
+            self._watched = steady | writable
+            self.source.witness.watch(self._watched, values_of=steady)
 
     @contextmanager
     def replay(self) -> Iterator[InputVars]:
         """What the first run saw, with scratch copies of the state."""
         for value, version in self.seen.values():
             torch_private.check_version(value, version)
-        self._witness.refuse_if_changed()
+        if self.source.witness:
+            self.source.witness.check(self._watched)
         values = {index: _copy(value) if index in self.changing else value for index, (value, _) in self.seen.items()}
         scratch = {index: values[index].data for index in self.live}  # the replay may repoint them
         try:
-            yield InputVars(values, self.device, self.changing, self.draws, self.repointed)
+            yield InputVars(values, self.device, self.changing, self.draws, self.repointed, None)
         finally:
             # Autograd has saved the copies. In eager it saves the state itself, and sees later changes to `.data`.
             for index, (value, memory, version) in self.live.items():

@@ -26,8 +26,7 @@ class Frame:
         self._values: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}  # what forward left, for as long as another backward may need it
         self._versions: list[int] = []
-        self._witness = Witness([])
-        self._overwritten: set[int] = set()
+        self._witness = Witness()
         self._gradients: list[Tensor | None] = []
         self._ignored: set[int] = set()
         self._output_specs: list[Spec] = []
@@ -39,9 +38,7 @@ class Frame:
         """
         for index in indices:
             torch_private.check_version(self.input_vars[index], self._versions[index])
-            is_overwritten = index in self._overwritten and index not in overwritten
-            if index not in repointed and (is_overwritten or self._witness.is_repointed(index)):
-                raise self._witness.refusal(index)
+        self._witness.check([index for index in indices if index not in repointed], writable=overwritten)
         return [self.input_vars[index] for index in indices]
 
     def keep(self, **values: Any) -> None:
@@ -70,11 +67,11 @@ class Frame:
     def if_reached(self, gradient: Tensor, *outputs: int) -> Tensor | None:
         return None if self._ignored.issuperset(outputs) else gradient
 
-    def end_forward(self, replays: bool) -> list[Tensor]:
+    def end_forward(self, replayed: Sequence[int] | None) -> list[Tensor]:
         self._versions = list(map(torch_private.version_of, self.input_vars))
-        tensors = [each for each in self.input_vars if isinstance(each, Tensor)]  # functions come last
-        # With no replays, backward reads a weight's memory as it is by then, just as eager's does.
-        self._witness = Witness(tensors) if replays else Witness([], writable=tensors)
+        tensors = {index: each for index, each in enumerate(self.input_vars) if isinstance(each, Tensor)}
+        # Gradient ops read a weight's memory as it is by then, just as eager's do.
+        self._witness.watch(tensors, values_of=tensors if replayed is None else replayed)
         self._kept, self._values = self._values, {}
         self._output_specs = list(map(Spec.of, self.outputs))
         # Aliases, so that the history which autograd gives them does not lead from this frame back to itself.
@@ -88,7 +85,6 @@ class Frame:
         return [output for output, storage in zip(outputs, storages) if storage in read or storages.count(storage) > 1]
 
     def begin_backward(self, gradients: Sequence[Tensor | None]) -> None:
-        self._overwritten = self._witness.overwritten()
         self._gradients = list(gradients)
         self._ignored = {index for index, gradient in enumerate(gradients) if gradient is None}
         self._values = dict(self._kept)
@@ -98,7 +94,7 @@ class Frame:
     def end_backward(self) -> None:
         self._values, self._gradients = {}, []
         if not torch_private.graph_is_retained():
-            self.input_vars, self._witness = [], Witness([])
+            self.input_vars, self._witness = [], Witness()
 
 
 class _Segment(torch.autograd.Function):
@@ -119,8 +115,10 @@ class _Segment(torch.autograd.Function):
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, frame: Frame, constant: Sequence[int], replays: bool, token: Tensor) -> tuple:
-        outputs = frame.end_forward(replays)
+    def forward(
+        ctx: Any, frame: Frame, constant: Sequence[int], replayed: Sequence[int] | None, token: Tensor
+    ) -> tuple:
+        outputs = frame.end_forward(replayed)
         ctx.frame, ctx.device = frame, token.device
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[index] for index in constant))
@@ -152,6 +150,11 @@ class Step:
         trained = [self._frame.input_vars[index] for index in trains]
         self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
 
-    def outputs(self, constant: Sequence[int] = (), inner: Sequence[int] = (), replays: bool = True) -> list[Tensor]:
-        """Those at `constant` need no gradient. Files of format 1 pass `inner`, which the trace knows better."""
-        return list(_Outputs.apply(self._frame, constant, replays, self._token))
+    def outputs(
+        self, constant: Sequence[int] = (), inner: Sequence[int] = (), replayed: Sequence[int] | None = None
+    ) -> list[Tensor]:
+        """Those at `constant` need no gradient. Replays read the `input_vars` at `replayed`, by default any.
+
+        Files of format 1 pass `inner`, which the trace knows better.
+        """
+        return list(_Outputs.apply(self._frame, constant, replayed, self._token))

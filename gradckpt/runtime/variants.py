@@ -34,7 +34,9 @@ def run_program(program: Any, binding: Binding, known: list[Any]) -> Any:
         _before_backward(outputs, binding.check_before_backward)
     result = binding.finish(known, list(outputs), is_scheduled)
     if binding.repointed:
-        _before_backward(outputs, Witness([known[index].data for index in binding.repointed]).refuse_if_changed)
+        witness = Witness()
+        witness.watch({index: known[index].data for index in binding.repointed}, values_of=binding.repointed)
+        _before_backward(outputs, lambda _: witness.check(binding.repointed))
     return result
 
 

@@ -1,64 +1,64 @@
-"""Notices changes made through `.data` between forward and backward, which no version counter shows.
+"""Notices changes made through `.data` between forward and backward, which no version counter shows."""
 
-`w.data = ...` is always seen. A write into the old memory is seen only if it touches one of a few sampled elements,
-as an optimizer's step or an average does: to be sure would take two passes over the weights in every step.
-"""
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
-import functools
-from collections import defaultdict
-from collections.abc import Sequence
-
-import numpy
 import torch
 from torch import Tensor
 
+from gradckpt import torch_private
 from gradckpt.errors import GradckptError
-
-_SAMPLES = 8
-
-
-@functools.lru_cache(maxsize=4096)
-def _sampled(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
-    """The size and stride of a few elements spread along the longest dimension."""
-    size, stride = max(zip(shape, strides), default=(1, 1))
-    return (min(size, _SAMPLES),), (stride * max(size // _SAMPLES, 1),)
-
-
-def _read(samples: list[Tensor], wait: bool) -> numpy.ndarray:
-    """As bytes, so that a NaN equals itself, and in memory that is not the plan's to account for."""
-    if not samples[0].is_cpu:
-        return torch.cat(samples).view(torch.uint8).to("cpu", non_blocking=not wait).numpy()
-    found = numpy.empty(sum(sample.nbytes for sample in samples), numpy.uint8)
-    torch.cat(samples, out=torch.from_numpy(found).view(samples[0].dtype))
-    return found
+from gradckpt.runtime import checksum
 
 
 class Witness:
-    def __init__(self, tensors: Sequence[Tensor], writable: Sequence[Tensor] = ()) -> None:
-        """Those that are `writable` come last, and are watched for `.data = ...` only."""
-        self._tensors = [*tensors, *writable]
-        self._memory = [tensor.data for tensor in self._tensors]
-        kinds: defaultdict[tuple, dict[int, Tensor]] = defaultdict(dict)
-        for index, memory in enumerate(self._memory[: len(tensors)]):
-            if memory.numel():
-                kinds[memory.dtype, memory.device][index] = memory.as_strided(*_sampled(memory.shape, memory.stride()))
-        self._before = [(samples, _read([*samples.values()], wait=False)) for samples in kinds.values()]
+    """Watches tensors, each under a number, for one call of the model."""
 
-    def overwritten(self) -> set[int]:
-        """The tensors whose memory of that time has other values by now."""
-        found: set[int] = set()
-        for samples, before in self._before:
-            # Sharding and offloading free a tensor's memory in place, and reading that would crash.
-            readable = [
-                each if each.untyped_storage().nbytes() else each.new_zeros(each.shape) for each in samples.values()
-            ]
-            differs = _read(readable, wait=True) != before
-            if differs.any():
-                owners = numpy.repeat([*samples], [sample.nbytes for sample in samples.values()])
-                found.update(owners[differs].tolist())
-        return found
+    def __init__(self) -> None:
+        self._tensors: dict[int, Tensor] = {}
+        self._memory: dict[int, Tensor] = {}
+        self._on_host: dict[int, int | None] = {}
+        self._on_device: dict[int, Tensor] = {}
+        self._device_sums: list[checksum.OnDevice] = []
+        self._backward: int | None = None
+        self._asked: set[int] = set()  # during that backward
 
-    def is_repointed(self, index: int) -> bool:
+    def watch(self, tensors: Mapping[int, Tensor], values_of: Collection[int]) -> None:
+        """Watches all for `.data = ...`, and those at `values_of` for writes in place too."""
+        new = {index: tensor for index, tensor in tensors.items() if index not in self._tensors}
+        self._tensors |= new
+        self._memory |= {index: tensor.data for index, tensor in new.items()}
+        summed = {index: self._memory[index] for index in values_of if index in new}
+        self._on_host |= {index: checksum.on_host(memory) for index, memory in summed.items() if memory.is_cpu}
+        if on_device := {index: memory for index, memory in summed.items() if not memory.is_cpu}:
+            self._on_device |= on_device
+            self._device_sums.append(checksum.OnDevice(on_device))
+
+    def check(self, indices: Iterable[int], writable: Collection[int] = ()) -> None:
+        """Refuses if one of these has changed. For a write in place on CUDA, that comes when this backward ends."""
+        backward = torch_private.running_backward()
+        is_new = backward is None or backward != self._backward
+        if is_new:
+            self._backward, self._asked = backward, set()
+        for index in indices:
+            if self._is_repointed(index):
+                raise self._refusal(index)
+            if index not in writable and index not in self._asked:
+                self._asked.add(index)
+                if index in self._on_host and self._on_host[index] != checksum.on_host(self._memory[index]):
+                    raise self._refusal(index)
+        if is_new and self._on_device:
+            # To compare now would leave the device with nothing queued.
+            torch_private.after_backward(partial(self._compare, checksum.OnDevice(self._on_device), self._asked))
+
+    def _compare(self, later: checksum.OnDevice, asked: set[int]) -> None:
+        now = later.wait()
+        for earlier in self._device_sums:
+            for index, before in earlier.wait().items():
+                if now[index] != before and index in asked:
+                    raise self._refusal(index)
+
+    def _is_repointed(self, index: int) -> bool:
         """Whether the tensor has other memory by now, with other values."""
         now, before = self._tensors[index], self._memory[index]
         if now.data_ptr() == before.data_ptr() and now.stride() == before.stride():
@@ -66,14 +66,9 @@ class Witness:
         is_alike = (now.dtype, now.device) == (before.dtype, before.device)
         return not (is_alike and torch.equal(now, before))
 
-    def refusal(self, index: int) -> GradckptError:
-        tensor = self._memory[index]
+    def _refusal(self, index: int) -> GradckptError:
         return GradckptError(
-            f"a weight, buffer or input of shape {list(tensor.shape)} was changed through `.data` between forward "
-            "and backward, and the compiled backward needs the values that forward saw",
+            f"a weight, buffer or input of shape {list(self._memory[index].shape)} was changed through `.data` between "
+            "forward and backward, and the compiled backward needs the values that forward saw",
             hint="call backward before the change, or run forward again after it",
         )
-
-    def refuse_if_changed(self, *_: object) -> None:
-        for index in [*self.overwritten(), *filter(self.is_repointed, range(len(self._tensors)))]:
-            raise self.refusal(index)
