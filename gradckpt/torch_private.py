@@ -21,6 +21,8 @@ from torch._subclasses.fake_tensor import (
 from torch.nn.modules._functions import SyncBatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from gradckpt.spec import Spec
+
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "SyncBatchNorm", "TorchDispatchMode"]
 
 DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
@@ -242,15 +244,17 @@ def call_on_fakes(function: Callable, examples: Sequence[torch.Tensor]) -> Any:
 
 def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) -> Callable:
     """Compiles `function` for exactly these shapes. Unlike torch.compile, the result checks no guards."""
-    from torch._inductor.compile_fx import compile_fx
+    import torch._inductor
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.ir import StorageBox
     from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     options = {
         "layout_optimization": False,
         "comprehensive_padding": False,
         "size_asserts": False,
+        "cpp.threads": torch.get_num_threads(),  # which torch 2.11 leaves out of its cache's key
         "cpp_wrapper": False,  # it runs kernels while it compiles
         # A replay then rounds as the first pass did, however the two were grouped into kernels.
         "emulate_precision_casts": True,
@@ -259,13 +263,19 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
         "realize_acc_reads_threshold": 128,
         "realize_opcount_threshold": 512,
     }
-    # That decomposition scatters into float32 zeros. Without it the gradient is gathered, in one pass.
-    decompositions = dict(select_decomp_table())
-    decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)
-    with without_dispatch_modes(), torch.no_grad(), mock.patch.object(StorageBox, "realize_hint"):
-        inputs: list[Any] = [example.detach() for example in examples]
-        graph = make_fx(function, tracing_mode="fake")(*inputs)
-        return compile_fx(graph, inputs, config_patches=options, decompositions=decompositions)
+    with without_dispatch_modes(), torch.no_grad():
+        with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+            inputs: list[Any] = [Spec.of(example).empty() for example in examples]
+            graph = make_fx(function)(*inputs)
+        with (
+            # Inductor caches a graph only in a context with a ShapeEnv, and only with its own table of decompositions.
+            torch._guards.tracing(torch._guards.TracingContext(mode)),
+            mock.patch.dict(select_decomp_table()) as decompositions,
+            mock.patch.object(StorageBox, "realize_hint"),  # as the thresholds, for the input of a pool
+        ):
+            # It scatters into float32 zeros. Without it the gradient is gathered, in one pass.
+            decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)
+            return torch._inductor.compile(graph, inputs, options)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class Kernel:
         return [*(args[place] for place in places), *_compiled[key](*args)]
 
     def _key(self, args: Sequence[Tensor], places: Places) -> Hashable:
-        return self._identity, places, torch_private.cudnn_flags(), _signature(args)
+        return self._identity, places, torch.get_num_threads(), torch_private.cudnn_flags(), _signature(args)
 
     def _compile(self, args: Sequence[Tensor], places: Places) -> Callable:
         # Returning an argument that was overwritten would make Inductor copy it.
