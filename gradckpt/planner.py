@@ -13,7 +13,6 @@ from gradckpt.emit.module import emit_module
 from gradckpt.emit.scheduled import emit_scheduled
 from gradckpt.errors import GradckptError
 from gradckpt.measure.cache import machine_key
-from gradckpt.measure.time_model import Hardware
 from gradckpt.ops import name_of
 from gradckpt.options import Options
 from gradckpt.plan.problem import Problem
@@ -30,11 +29,11 @@ from gradckpt.trace import Trace
 from gradckpt.units import format_bytes
 
 
-def eager_plan(trace: Trace, reserve: int | None, hardware: Hardware | None = None) -> Plan:
+def eager_plan(trace: Trace, reserve: int | None) -> Plan:
     """What autograd would do with the step."""
     graph = single_assignment(trace)
     g.remove_unused(graph)
-    problem = Problem(graph, [], trace.device, reserve, by_autograd=True, hardware=hardware, padded=False)
+    problem = Problem(graph, [], trace.device, reserve, by_autograd=True, padded=False)
     return Expander(problem).keep_all()
 
 
@@ -45,7 +44,6 @@ class Planner:
         options: Options,
         *,
         cuts: list[int] | None = None,
-        hardware: Hardware | None = None,
         after_pass: Callable[[str, Graph], None] = lambda name, graph: None,
     ) -> None:
         self.trace, self.options = trace, options
@@ -71,12 +69,12 @@ class Planner:
             after_pass(rewrite.__name__, graph)
         for named in [graph, *([self.forward.graph] if self.forward else [])]:
             name_nodes(named, self.leaf_modules)
-        self._graph, self._cuts, self._hardware = graph, cuts, hardware
+        self._graph, self._cuts = graph, cuts
         self.problem, self._has_searched = self.new_problem(), False
         self.eager_seconds = Expander(self.problem).keep_all().seconds or self.problem.costs.launch  # with no ops
 
     def new_problem(self) -> Problem:
-        setting = self.trace.device, self.options.reserve, bool(self.forward), self.fused, self._hardware
+        setting = self.trace.device, self.options.reserve, bool(self.forward), self.fused
         probing = partial(measure_recipe, self.trace.prober), partial(compile_recipes, self.trace.prober)
         return Problem(self._graph, self._cuts, *setting, *probing)
 

@@ -12,11 +12,13 @@ import gradckpt
 from gradckpt import torch_private
 from gradckpt.compiler import compile_source
 from gradckpt.measure.memory import peak_bytes
-from gradckpt.measure.probe import Estimator
+from gradckpt.measure.probe import Estimator, leaves
+from gradckpt.ops import aten
 from gradckpt.options import Options
 from gradckpt.planner import Planner
 from gradckpt.runtime import load_source
-from gradckpt.runtime.kernel import Kernel, kernel
+from gradckpt.runtime.kernel import Kernel, compile_together, kernel
+from gradckpt.runtime.primitives import batch_norm_apply
 from gradckpt.trace import trace_step
 from gradckpt.verify import verify_file
 
@@ -99,6 +101,41 @@ def test_fused_tiles_write_straight_to_their_slices(device, into):
     assert (got[0] is given) == (into == 0)
     new = x.nbytes * (2 if into is None else 1)
     assert peak_bytes(lambda: tiled(given, weight, into=into), x.device) <= new + x.nbytes // 8
+
+
+def norm_then_pool(x, scale, shift):
+    return aten.max_pool2d_with_indices(batch_norm_apply(x, scale, shift, shift, scale).relu(), [3, 3], [2, 2], [1, 1])
+
+
+def pool_gradient(x, scale, shift):
+    # Each window's centre, or the place to its right.
+    gradient = x[:, :, ::2, ::2]
+    indices = torch.arange(32 * 32, device=x.device).view(32, 32)[::2, ::2] + (gradient > 0)
+    return aten.max_pool2d_with_indices_backward(gradient, x, [3, 3], [2, 2], [1, 1], [1, 1], False, indices)
+
+
+def norm_gradient_after_a_replay(x, scale, shift):
+    gradient = aten.threshold_backward(x.neg(), batch_norm_apply(x, scale.abs(), shift.neg(), shift, scale), 0)
+    return aten.native_batch_norm_backward(gradient, x, scale, None, None, shift, scale, True, 1e-5, [True] * 3)[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("body", [norm_then_pool, pool_gradient, norm_gradient_after_a_replay])
+def test_a_fused_kernel_stores_nothing_large_but_its_results(device, body):
+    x = torch.randn(4, 16, 32, 32, device=device).contiguous(memory_format=torch.channels_last)
+    args = x, *torch.randn(2, 16, device=device)
+    expected = leaves(body(*args))
+    fused = Kernel(body, [[0, 2, 3, 1]] * len(expected), fused=True)
+    torch.testing.assert_close(leaves(fused(*args)), expected, rtol=1e-4, atol=1e-4)
+    assert peak_bytes(lambda: fused(*args), x.device) <= sum(result.nbytes for result in expected) + x.nbytes // 8
+
+
+def test_inductor_generates_no_code_for_a_kernel_that_it_has_met(monkeypatch):
+    fused, x = Kernel(lambda x: x.sin().cos(), [[0]], fused=True), torch.randn(16)
+    compile_together([lambda: fused(x)])
+    monkeypatch.setattr(sys.modules[Kernel.__module__], "_compiled", OrderedDict())
+    monkeypatch.delattr("torch._inductor.graph.GraphLowering.codegen")
+    torch.testing.assert_close(fused(x), x.sin().cos())
 
 
 def test_statistics_that_are_not_buffers_stay_outside_kernels():

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
-from training import Net, assert_same, assert_trains_like_eager, images
+from training import Net, assert_loops_match, assert_same, assert_trains_like_eager, images, state_of
 
 from gradckpt import graph as g
+from gradckpt import ops
 from gradckpt.compiler import compile_source
 from gradckpt.measure.probe import Estimator, made_up
 from gradckpt.ops import aten
@@ -119,6 +120,60 @@ def test_tiles_slice_exactly_the_arguments_that_have_rows(name):
     for recipe in planner.problem.recipes:
         if recipe.tiling:
             assert_plan_matches_eager(planner, with_recipe(planner, recipe))
+
+
+ACTIVATIONS = [
+    *(kind(inplace=True) for kind in (nn.ELU, nn.Hardsigmoid, nn.Hardswish, nn.LeakyReLU, nn.Mish, nn.ReLU6, nn.SiLU)),
+    *(nn.Hardshrink(), nn.Softplus(), nn.Softshrink(), nn.PReLU(8)),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: type(activation).__name__)
+def test_an_activation_joins_chains_in_forward_and_backward(activation):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), activation, nn.Conv2d(8, 8, 1), nn.Tanh())
+    planner = planner_for(model, 4 * images(8, 16))
+    assert not g.find(planner.problem.graph, aten.clone.default)
+    own = [op for op in planner.problem.plain if op.meta["origin"].module == "1" and not op.meta["backward"]]
+    with_it = [r for r in planner.problem.recipes if r.tiling and len(r.members) > 1]
+    with_it = [r for r in with_it if any(op.meta["position"] == own[-1].meta["position"] for op in r.members)]
+    assert {recipe.members[-1].meta["backward"] for recipe in with_it} == {False, True}
+    for recipe in with_it:
+        assert_plan_matches_eager(planner, with_recipe(planner, recipe))
+    assert_plan_matches_eager(planner, Expander(planner.problem).keep_all())
+
+
+class SavesACopyOfItsOutput(Net):
+    def forward(self, x):
+        features = self.features(x)
+        return features, features.clone().sin()
+
+
+def test_the_caller_may_change_an_output_of_which_backward_has_a_copy():
+    def loop(model):
+        features, other = model(images())
+        (features.mul_(2).sum() + other.sum()).backward()
+        yield state_of(model)
+
+    assert_loops_match(SavesACopyOfItsOutput, loop, budget="200%")
+
+
+MASKS = {
+    "causal": {"is_causal": True},
+    "shared": {"attn_mask": torch.ones(32, 32, dtype=torch.bool).triu(-3)},
+    "for_each_sample": {"attn_mask": torch.arange(32) <= torch.arange(8).view(8, 1, 1, 1)},
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_backward_of_attention_by_tiles(mask):
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x.cos(), x.tanh(), **MASKS[mask])
+
+    planner = planner_for(Between(attend), torch.randn(8, 2, 32, 32))
+    tiled = [r for r in planner.problem.recipes if r.tiling and any(ops.is_attention(op.target) for op in r.members)]
+    assert tiled
+    for recipe in tiled:
+        assert_plan_matches_eager(planner, with_recipe(planner, recipe))
 
 
 @pytest.mark.parametrize(("stored", "batch", "label"), [("fine", 8, "batch"), ("batch", 11, "fine")])

@@ -30,7 +30,6 @@ class Problem:
     reserve: int | None = None
     by_autograd: bool = False
     fused: bool = False
-    hardware: time_model.Hardware | None = None
     # A recipe's real workspace, or None if it gives the wrong result.
     measure: Callable[[Recipe, bool], int | None] = lambda recipe, in_place: recipe.workspace
     prepare: Callable[[list[Use]], None] = lambda uses: None  # before these fused kernels are measured
@@ -38,7 +37,7 @@ class Problem:
     recipes: list[Recipe] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self.costs = self.hardware or time_model.hardware_of(self.device)
+        self.costs = time_model.hardware_of(self.device)
         self.segments = len(self.cuts) + 1
         outputs, gradients = g.outputs_and_gradients(self.graph)
         self.outputs = list(dict.fromkeys(map(g.root, outputs)))

@@ -1,0 +1,71 @@
+"""The CUDA path with no GPU: its ops, layouts and memory are real, but its values are not. See `dry_run.py`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import gradckpt
+from gradckpt.measure.memory import peak_bytes
+
+DRY_RUN = Path(__file__).parents[1] / "examples/benchmarks/h100/dry_run.py"
+CAN_RUN = sys.platform == "linux" and (torch.version.cuda or "").startswith("13.")
+
+
+class Encoder(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(nn.TransformerEncoderLayer(64, 2, 256, batch_first=True) for _ in range(4)))
+
+
+class Stem(nn.Sequential):
+    def __init__(self):
+        super().__init__(
+            nn.Conv2d(8, 64, 3, padding=1, bias=False),
+            nn.BatchNorm2d(64),
+            nn.ReLU(),
+            nn.MaxPool2d(3, 2, 1),
+            nn.Conv2d(64, 8, 1, bias=False),
+        )
+
+
+def step_memory(model, x):
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            result = model(x)
+        result.sum().backward()
+
+    step()
+    return peak_bytes(step, x.device)
+
+
+def assert_budget_holds(model, x, share, **options):
+    budget = int(share * step_memory(model, x))
+    with torch.autocast("cuda", torch.bfloat16):
+        fast = gradckpt.compile(model, (x,), budget=budget, **options)
+    assert 0 < step_memory(fast, x) <= budget
+
+
+def attention():
+    for backward in ("scheduled", "autograd"):
+        x = torch.empty(512, 512, 64, device="cuda")
+        assert_budget_holds(Encoder().cuda(), x, 0.6, backward=backward, kernels="aten")
+
+
+def fused_stem():
+    x = torch.empty(256, 8, 112, 112, device="cuda", memory_format=torch.channels_last)
+    assert_budget_holds(Stem().to("cuda", memory_format=torch.channels_last), x, 0.6)
+
+
+@pytest.mark.skipif(not CAN_RUN, reason="needs the CUDA 13 build of torch for Linux")
+@pytest.mark.parametrize("case", [attention, fused_stem])
+def test_the_budget_holds_in_cudas_allocator(case, tmp_path):
+    environment = os.environ | {"DRY_RUN_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    subprocess.run([sys.executable, DRY_RUN, __file__, case.__name__], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
