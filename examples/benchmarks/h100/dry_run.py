@@ -1,8 +1,8 @@
 """Runs a script with a "cuda" device on a machine that has none: `python dry_run.py SCRIPT [ARGUMENTS]`.
 
-torch's CUDA dispatch and allocator, Inductor and Triton's compiler are the real ones, and so are layouts, memory and the
-calls that are made. The libraries under them are `libraries.c`, whose kernels do nothing. So values are meaningless,
-and gradckpt's comparisons of them are made to pass.
+torch's CUDA dispatch and allocator, Inductor and Triton's compiler are the real ones, and so are layouts, memory and
+the calls that are made. The libraries under them are `libraries.c`, whose kernels do nothing. So values are
+meaningless, and gradckpt's comparisons of them are made to pass.
 
 It needs Linux, gcc, and the CUDA 13 build of torch from PyPI.
 """
