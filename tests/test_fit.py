@@ -12,9 +12,9 @@ from test_profile_support import Net, allocator_peak, classify, images
 from torch import nn
 
 import gradckpt
+from gradckpt.batches import Batches, largest_batch
 from gradckpt.options import Options
 from gradckpt.profiling import fit as fitting
-from gradckpt.profiling.batches import Batches, largest_batch
 from gradckpt.profiling.bench import Bench
 
 # ruff: noqa: F811

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradckpt
-from gradckpt.profiling import comparison, room
+from gradckpt.measure import room
+from gradckpt.profiling import comparison
 from gradckpt.profiling.bench import Bench
 from gradckpt.profiling.request import parse_peers
 from gradckpt.profiling.timing import Estimate, interleave, noise_warning

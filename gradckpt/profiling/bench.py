@@ -11,9 +11,9 @@ from torch import Tensor
 
 from gradckpt import torch_private
 from gradckpt.measure.memory import peak_bytes
+from gradckpt.measure.room import release_cached
 from gradckpt.nested import Flattened
 from gradckpt.profiling.methods import Method, replaced_forwards
-from gradckpt.profiling.room import release_cached
 from gradckpt.profiling.subject import Subject
 from gradckpt.runtime.binding import autocast_as
 from gradckpt.spec import Spec

@@ -6,11 +6,11 @@ from functools import partial
 
 from gradckpt.errors import GradckptError
 from gradckpt.log import log
+from gradckpt.measure.room import free_bytes, is_out_of_memory
 from gradckpt.profiling.bench import Bench
 from gradckpt.profiling.breakdown import Breakdown, break_down
 from gradckpt.profiling.methods import Method
 from gradckpt.profiling.results import FAILED, MEASURED, TOO_LARGE, Run
-from gradckpt.profiling.room import free_bytes, is_out_of_memory
 from gradckpt.profiling.subject import Subject
 from gradckpt.profiling.text import printable, size_or_dash
 from gradckpt.profiling.timing import Estimate, interleave

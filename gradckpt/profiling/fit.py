@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
+from gradckpt.batches import TOLERANCE, Batches, largest_batch
 from gradckpt.errors import GradckptError, pointing_at
 from gradckpt.log import log
 from gradckpt.measure.memory import capacity_bytes
+from gradckpt.measure.room import allocator_limit, free_bytes, is_out_of_memory, release_cached
 from gradckpt.options import Options
 from gradckpt.profiling import methods
-from gradckpt.profiling.batches import TOLERANCE, Batches, largest_batch
 from gradckpt.profiling.bench import Bench
 from gradckpt.profiling.fit_results import Answer, Fit
 from gradckpt.profiling.footprint import Footprint
 from gradckpt.profiling.methods import Method
-from gradckpt.profiling.room import allocator_limit, free_bytes, is_out_of_memory, release_cached
 from gradckpt.profiling.subject import Subject
 from gradckpt.profiling.timing import interleave
 from gradckpt.units import format_bytes

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from gradckpt.measure.room import CarefulProber
 from gradckpt.options import Options
 from gradckpt.plan.schedule import Plan
 from gradckpt.planner import Planner, eager_plan
-from gradckpt.profiling.room import CarefulProber
 from gradckpt.runtime import original_of
 from gradckpt.trace import trace_step
 
