@@ -1,6 +1,5 @@
 """The pipeline: trace, rewrite, plan, emit, verify."""
 
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from gradckpt.emit.module import emit_module
 from gradckpt.errors import GradckptError, pointing_at
 from gradckpt.log import log
 from gradckpt.measure.memory import capacity_bytes
+from gradckpt.measure.room import release_cached
 from gradckpt.options import Options
 from gradckpt.parts import suggesting_parts
 from gradckpt.plan.schedule import Plan
@@ -20,7 +20,8 @@ from gradckpt.runtime import CheckpointedModule, load_source, original_of
 from gradckpt.runtime.variants import OWN_TEXT, Variant
 from gradckpt.trace import Trace, trace_step
 from gradckpt.units import format_bytes
-from gradckpt.verify import Verdict, verify_program
+from gradckpt.verify.compare import Verdict, measure_program
+from gradckpt.verify.scaled import verify_plan
 
 _ATTEMPTS = 4
 
@@ -92,8 +93,9 @@ def compile(
     log.info(f"\n{compilation.summary}")
     module = compilation.module()
     # Graphs are cyclic, and would hold the example and the tensors of verification into the first steps.
+    device = compilation.planner.trace.device
     del compilation
-    gc.collect()
+    release_cached(device)
     return module
 
 
@@ -140,7 +142,7 @@ def compile_trace(
         )
         source = planner.emit(plan, made_from)
         checkpointed = load_source(source)
-        verdict = verify_program(trace, checkpointed(trace.model), planner.fused, plan.peak, planner.eager_peak)
+        verdict = verify_plan(planner, plan, checkpointed(trace.model))
         report(f"Verified  {verdict}")
         if not budget or verdict.peak <= budget:
             break
@@ -159,4 +161,4 @@ def _measured_if_cheap(planner: Planner, plan: Plan) -> int:
     if not planner.forward or plan.peak > capacity_bytes(planner.trace.device) / 8:
         return 0
     program = load_source(planner.emit(plan))(planner.trace.model)
-    return verify_program(planner.trace, program, False, plan.peak, planner.eager_peak).peak
+    return measure_program(planner.trace, program)

@@ -1,6 +1,5 @@
 """Compiles again, at run time, for a setting that a generated file was not made for."""
 
-import gc
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from gradckpt import torch_private
 from gradckpt.errors import pointing_at
 from gradckpt.log import log
 from gradckpt.measure.cache import machine_key
+from gradckpt.measure.room import release_cached
 from gradckpt.options import Options
 from gradckpt.parts import suggesting_parts
 from gradckpt.record import Record, fingerprint, outline
@@ -65,7 +65,7 @@ class Specialiser:
         log.info(f"gradckpt: specialised for {compilation.planner.setting} with a new plan, {peak}")
         program = compilation.checkpointed(self.model)
         del compilation
-        gc.collect()
+        release_cached(trace.device)
         return program
 
 

@@ -60,8 +60,17 @@ def fused_stem():
     assert_budget_holds(Stem().to("cuda", memory_format=torch.channels_last), x, 0.6)
 
 
+def a_nearly_full_device():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(24))).cuda()
+    x, budget = torch.empty(2**18, 256, device="cuda"), 2**30
+    torch.cuda.set_per_process_memory_fraction((x.nbytes + 1.25 * budget) / torch.cuda.mem_get_info()[1])
+    with torch.autocast("cuda", torch.bfloat16):
+        fast = gradckpt.compile(model, (x,), budget=budget, kernels="aten", reserve=0)
+    assert step_memory(fast, x) <= budget
+
+
 @pytest.mark.skipif(not CAN_RUN, reason="needs the CUDA 13 build of torch for Linux")
-@pytest.mark.parametrize("case", [attention, fused_stem])
+@pytest.mark.parametrize("case", [attention, fused_stem, a_nearly_full_device])
 def test_the_budget_holds_in_cudas_allocator(case, tmp_path):
     environment = os.environ | {"DRY_RUN_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     subprocess.run([sys.executable, DRY_RUN, __file__, case.__name__], env=environment, check=True)

@@ -57,7 +57,7 @@ def definition(recipe: Recipe) -> str:
             add_name(g.root(result), ops.name_of(op.target).strip("_").removeprefix("native_"))
         lines.append(f"{result_names(op, names.__getitem__)} = {text}")
         done = [v for v in g.inputs(op) if last_reader[v] is op and v not in (*recipe.inputs, *recipe.outputs)]
-        if done and not recipe.fused and op is not recipe.members[-1]:
+        if done and op is not recipe.members[-1]:
             lines.append(f"del {', '.join(names[value] for value in done)}")
     lines.append(f"return {', '.join(names[value] for value in returned(recipe))}")
     return "\n".join(

@@ -100,9 +100,16 @@ class Prober:
         key = repr((name, shapes, expected)).replace(repr(self.device), "device")
         entry = self.cache.get(key)
         if entry is None:
-            self._refuse_if_too_large(name, arguments, expected)
-            with torch_private.without_dispatch_modes(), untouched_rng(self.device):
-                entry = self._run(run, arguments, expected, check)
+            try:
+                # The CPU's allocator does not refuse: the system kills the process.
+                if self.device.type == "cpu" and op_bytes(arguments, expected) > capacity_bytes(self.device) / 2:
+                    raise torch.OutOfMemoryError
+                with torch_private.without_dispatch_modes(), untouched_rng(self.device):
+                    entry = self._run(run, arguments, expected, check)
+            except torch.OutOfMemoryError as error:
+                if check is not None:
+                    return Measurement(agrees=False)  # the plan can do without it
+                raise self._too_large(name, op_bytes(arguments, expected)) from error
             if entry[1] is not None:  # a failure may not come again
                 self.cache.put(key, entry)
         workspace, layouts, agrees = entry
@@ -113,14 +120,13 @@ class Prober:
     def _spec(self, shape: list[int], stride: list[int], dtype: str, on_cpu: bool) -> Spec:
         return Spec(tuple(shape), tuple(stride), getattr(torch, dtype), torch.device("cpu") if on_cpu else self.device)
 
-    def _refuse_if_too_large(self, name: str, arguments: Any, expected: Sequence[Spec | None]) -> None:
-        needed, capacity = op_bytes(arguments, expected), capacity_bytes(self.device)
-        if needed > capacity / 2:
-            raise GradckptError(
-                f"one op, {name.splitlines()[0]}, holds {format_bytes(needed)} at once, "
-                f"more than half of the {format_bytes(capacity)} that {self.device} has",
-                hint="use a smaller batch or input size",
-            )
+    def _too_large(self, name: str, needed: int) -> GradckptError:
+        share = "half" if self.device.type == "cpu" else "is free"
+        return GradckptError(
+            f"one op, {name.splitlines()[0]}, holds {format_bytes(needed)} and its workspace at once, "
+            f"more than {share} of the {format_bytes(capacity_bytes(self.device))} that {self.device} has",
+            hint="use a smaller batch or input size",
+        )
 
     def _run(self, run: Callable, arguments: Any, expected: Sequence[Spec | None], check: Callable | None) -> list:
         # Some ops insist on probabilities.

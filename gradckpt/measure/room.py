@@ -9,13 +9,15 @@ from typing import Any
 import psutil
 import torch
 
+from gradckpt.errors import GradckptError
 from gradckpt.measure.probe import Measurement, Prober, op_bytes
 from gradckpt.spec import Spec
 
 # The rest is for malloc's overhead, the libraries' own buffers and other processes.
 _USABLE_SHARE = 0.8
 # Measuring an op holds its arguments and results, a workspace, and at times a second run to compare with.
-_COPIES_TO_MEASURE = {"cpu": 3, "cuda": 2}
+# CUDA's allocator refuses what is too much, so there it is safe to try.
+_COPIES_TO_MEASURE = {"cpu": 3, "cuda": 1}
 # For each version of Linux's control groups: the folder, the limit, the usage, and the part of that which is cache.
 _CGROUP_FILES = [
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -27,7 +29,9 @@ def free_bytes(device: torch.device) -> int:
     """What new tensors on `device` may safely take now."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + cached, allowed - torch.cuda.memory_allocated(device))
     return int(_USABLE_SHARE * min([psutil.virtual_memory().available, *free_in_cgroups()]))
 
 
@@ -56,8 +60,9 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def release_cached(device: torch.device) -> None:
+    """On CUDA, a small tensor that stays would otherwise be cut from a large cached block, and pin it."""
+    gc.collect()
     if device.type == "cuda":
-        gc.collect()
         torch.cuda.empty_cache()
 
 
@@ -99,6 +104,6 @@ class CarefulProber(Prober):
         if not self.gave_up:
             try:
                 return super().measure(name, run, arguments, expected, check)
-            except torch.OutOfMemoryError:
+            except GradckptError:  # that it ran out of memory
                 self.gave_up = True
         return Measurement()

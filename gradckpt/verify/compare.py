@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gradckpt import torch_private
 from gradckpt.errors import GradckptError, origin_of
-from gradckpt.measure.probe import same_bits
+from gradckpt.measure.probe import leaves, same_bits
+from gradckpt.measure.room import free_bytes
 from gradckpt.runtime.kernel import intercepting_fused_kernels
 from gradckpt.trace import Trace
 from gradckpt.verify.alone import without_other_processes
@@ -23,6 +24,7 @@ from gradckpt.verify.rehearsal import Outcome, Rehearsal
 # It may keep more where the plan itself needs more.
 _WINDOW_SHARE = 8
 _SMALLEST_WINDOW = 2**22
+_WORKING_TENSORS = 6  # of the largest size
 _NOISE_MARGIN, _MOST_NOISE = 8, 0.01
 _HINT = "compile the model again; if this text is fresh from the compiler, compile the model's blocks one by one"
 _FUSED_HINT = 'use kernels="aten", which needs neither Inductor nor a C++ compiler'
@@ -33,16 +35,19 @@ class Verdict:
     peak: int  # measured
     kernels: int = 0
     noise: float = 0.0  # how far the original is from itself, where its kernels are not deterministic
+    batch: int = 0  # at which the two were compared, if there was no room at full size
 
     def __str__(self) -> str:
         match = f"match within the original's own noise ({self.noise:.0e})" if self.noise else "match bit for bit"
         kernels = f"{self.kernels} fused kernels match their aten ops; run as those, " * bool(self.kernels)
+        kernels = f"with no room at full size, at a batch of {self.batch}: " * bool(self.batch) + kernels
         return f"{kernels}outputs, gradients, buffers and the random stream {match}"
 
 
 def verify_program(trace: Trace, program: Any, fused: bool, peak: int, eager_peak: int) -> Verdict:
     """The peaks are the predicted ones."""
     window = max(eager_peak // _WINDOW_SHARE, peak - 2 * eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW)
+    window = min(window, max(free_bytes(trace.device) - working_bytes(trace), peak // 2))
     with torch_private.isolated(), without_other_processes(trace), torch.no_grad():
         rehearsal = Rehearsal(trace)
         checker = KernelChecker()
@@ -62,6 +67,25 @@ def verify_program(trace: Trace, program: Any, fused: bool, peak: int, eager_pea
             # A dispatch mode makes torch take the formulas that it takes when traced.
             noise = _judge(got, expected, again=original(SplitBatchNorms if fused else _Unchanged))
         return Verdict(fused_peak if fused else unfused_peak, len(checker.checked), noise)
+
+
+def working_bytes(trace: Trace) -> int:
+    """What comparing takes besides the plan's own peak, or the original's window."""
+    specs = (spec for node in trace.graph.nodes for spec in leaves(node.meta.get("val")) if spec)
+    gradients = sum(owner.meta["val"].nbytes for owner, _ in trace.graph.output_node().args[1])
+    return _WORKING_TENSORS * max(spec.nbytes for spec in specs) + 2 * gradients
+
+
+def measure_program(trace: Trace, program: Any) -> int:
+    with (
+        torch_private.isolated(),
+        without_other_processes(trace),
+        torch.no_grad(),
+        _blaming("the generated code", _HINT),
+    ):
+        if trace.device.type != "cpu":
+            Rehearsal(trace).run_program(program, measure=False)  # autotuning takes memory
+        return Rehearsal(trace).run_program(program, measure=True)[1]
 
 
 class _Unchanged(torch_private.TorchDispatchMode):

@@ -79,6 +79,9 @@ def run():
     use_cudnn_7()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
+    # Autograd's device thread may still be letting go of the last backward, which aborts an orderly exit.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
