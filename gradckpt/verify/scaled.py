@@ -41,7 +41,7 @@ def _at_batch(planner: Planner, plan: Plan, size: int) -> Verdict | None:
         return None
     smaller = Planner(trace, planner.options, cuts=plan.problem.cuts)
     same = smaller.reuse(planner.record(plan).plan)
-    verdict = same and _where_there_is_room(smaller, same, load_source(smaller.emit(same))(model))
+    verdict = _where_there_is_room(smaller, same, load_source(smaller.emit(same))(model)) if same else None
     del trace, smaller, same
     release_cached(device)
     return verdict
