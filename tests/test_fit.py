@@ -96,6 +96,19 @@ def test_it_backs_off_where_the_allocator_refuses(monkeypatch):
     assert all(0.78 * MIB < answer.step_bytes <= 0.85 * MIB for answer in fit(model, x, MIB))
 
 
+@pytest.mark.parametrize("operation", ["GET", "FIND"])
+def test_it_backs_off_faster_where_cudnn_keeps_finding_no_room(operation, monkeypatch):
+    model, x, peaks = nn.Sequential(nn.Linear(8, 64), nn.Tanh()), torch.randn(1, 8), Bench.peaks
+
+    def cramped(bench, method):
+        if method.plan.peak > 0.6 * MIB:
+            raise RuntimeError(f"{operation} was unable to find an engine to execute this computation")
+        return peaks(bench, method)
+
+    monkeypatch.setattr(Bench, "peaks", cramped)
+    assert all(0.4 * MIB < answer.step_bytes <= 0.6 * MIB for answer in fit(model, x, MIB))
+
+
 def test_a_batch_too_slow_to_run_is_predicted_on_the_safe_side(monkeypatch):
     model, x = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 5)), torch.randn(1, 8)
     monkeypatch.setattr(fitting, "_QUICK_STEP_SECONDS", 1e-3)

@@ -127,6 +127,7 @@ class _Fitter:
     def _confirmed(self, most_seconds: float, rounds: int | None) -> Answer:
         """Runs the predicted batch, and searches again with the prediction's error taken off."""
         best = Answer(self.name, note="every batch that was tried took more than was predicted, and too much")
+        back_off = _BACK_OFF
         for _ in range(_MOST_RUNS):
             size = self._search(most_seconds)
             if size <= best.batch * TOLERANCE:
@@ -136,9 +137,11 @@ class _Fitter:
                 self.correction = answer.step_bytes / max(self.predictions[size].step_bytes, 1)
             if answer and answer.total_bytes <= self.memory:
                 best = answer
+            elif answer:
+                self.most_samples = size - 1
             else:
                 # Where the allocator refused, the prediction does not say by how much: fragments count too.
-                self.most_samples = size - 1 if answer else min(size - 1, int(size / _BACK_OFF))
+                self.most_samples, back_off = min(size - 1, int(size / back_off)), back_off**1.5
         if best.batch and (scaled := self._scaled_up(best.batch)) > _BACK_OFF**2 * best.batch:
             best.note = f"a batch of {scaled} is predicted to fit, but could not be planned and run on this machine"
         return best

@@ -16,6 +16,8 @@ from gradckpt.spec import Spec
 _USABLE_SHARE = 0.8
 # Measuring an op holds its arguments and results, a workspace, and at times a second run to compare with.
 _COPIES_TO_MEASURE = {"cpu": 3, "cuda": 2}
+# cuDNN passes over each algorithm whose workspace does not fit, and then reports only that it has none left.
+_NO_ROOM = ("DefaultCPUAllocator", "_ALLOC_FAILED", "unable to find an engine", "find a valid cuDNN algorithm")
 # For each version of Linux's control groups: the folder, the limit, the usage, and the part of that which is cache.
 _CGROUP_FILES = [
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -49,7 +51,7 @@ def free_in_cgroups(root: Path = Path("/sys/fs/cgroup"), memberships: Path = Pat
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     while error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in _NO_ROOM):
             return True
         error = error.__cause__
     return False
