@@ -263,6 +263,15 @@ def test_tensors_that_forward_leaves_on_the_model_are_real_and_differentiable(ba
     assert len(searches) == 1
 
 
+def test_under_a_default_device():
+    class Sampling(Net):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0).rsample()
+
+    with torch.device("cpu"):
+        assert_trains_like_eager(lambda: Sampling(nn.BatchNorm2d(8, momentum=None)))
+
+
 CALLS = 0
 
 
@@ -289,6 +298,7 @@ REFUSED = {
     "reseeds": lambda self, x: torch.manual_seed(3) and torch.rand(1),
     "depends on a tensor's value": lambda self, x: 1 if x.mean() > 0 else 2,
     "depends on the size or value": lambda self, x: x[x > 0].mean(),
+    "coordinates streams": lambda self, x: torch.Event("cpu").wait(torch.Stream("cpu")) or 1,
     "retain_grad": lambda self, x: x.retain_grad() or 1,
 }
 

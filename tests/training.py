@@ -50,9 +50,7 @@ def tensors_in(value):
 def loss_of(result):
     noise = torch.Generator().manual_seed(0)
     outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-    return sum(
-        (output.float() * torch.randn(output.shape, generator=noise).to(output.device)).mean() for output in outputs
-    )
+    return sum((y.float() * torch.randn(y.shape, generator=noise, device="cpu").to(y.device)).mean() for y in outputs)
 
 
 def state_of(model, **more):

@@ -107,7 +107,7 @@ class _Tracer:
     def run(self) -> Trace:
         paths = {id(module): path for path, module in self.model.named_modules()}
         self.recorder = Recorder(self.prober, paths, sys._getframe(), guesses=self.survey is not None)
-        dice = Dice()
+        dice = Dice(self.device)
         with torch_private.isolated(), _only_user_hooks(), running_originals():
             for kind, tensors in [("parameter", self.model.named_parameters()), ("buffer", self.model.named_buffers())]:
                 for name, tensor in tensors:

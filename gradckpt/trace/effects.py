@@ -50,29 +50,39 @@ class Dice:
     was reseeded, and one that gets an earlier op's number is `torch.utils.checkpoint` repeating that op.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.python, self.numpy, self.torch = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+        self.cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        if self.cuda:
+            self.cuda_before = self.cuda.get_state()
+            # No traced op moves this generator. From here, going back to the seed that it has shows too.
+            self.cuda.set_offset(self.cuda.get_offset() + 4)
+            self.cuda_during = self.cuda.get_state()
 
     def restore(self) -> None:
+        if self.cuda:
+            self.cuda.set_state(self.cuda_before)
         random.setstate(self.python)
         numpy.random.set_state(self.numpy)
         torch.set_rng_state(self.torch)
 
     def refuse_if_thrown(self, graph: Graph) -> None:
-        now = Dice()
-        if now.python != self.python:
+        if random.getstate() != self.python:
             raise dice_refusal("Python's random module")
-        if not all(map(numpy.array_equal, now.numpy, self.numpy)):
+        if not all(map(numpy.array_equal, numpy.random.get_state(), self.numpy)):
             raise dice_refusal("numpy.random")
-        self.restore()
         reseeds = partial(GradckptError, "the model reseeds torch's generator", hint="seed it in the training loop")
+        if self.cuda and not torch.equal(self.cuda.get_state(), self.cuda_during):
+            raise reseeds()
+        after = torch.get_rng_state()
+        self.restore()
         forward_draws = set()
         for node in graph.nodes:
             if "draw" in node.meta and not (node.meta["backward"] and node.meta["draw"] in forward_draws):
                 forward_draws.add(node.meta["draw"])
                 if node.meta["draw"] != draw():
                     raise reseeds(origin=node.meta["origin"])
-        if not torch.equal(now.torch, torch.get_rng_state()):
+        if not torch.equal(after, torch.get_rng_state()):
             raise reseeds()
 
 

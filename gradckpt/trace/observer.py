@@ -32,6 +32,7 @@ _WATCHED_PACKAGES = (
     "gradckpt.runtime.module",
 )
 _HOOK_REGISTRARS = ("register_hook", "register_prehook")
+_STREAM_CALLS = ("wait", "wait_event", "wait_stream", "record_stream")
 
 
 class Observer:
@@ -91,6 +92,12 @@ class Observer:
                 "the model calls retain_grad on an activation, which autograd never sees once it is compiled",
                 origin=self.recorder.origin(),
                 hint="compile the layers before and after that tensor separately",
+            )
+        elif name in _STREAM_CALLS and isinstance(owner, torch.Stream | torch.Event | torch.Tensor):
+            self.refusal = GradckptError(
+                "the model coordinates streams, and compiled code runs on the caller's stream alone",
+                origin=self.recorder.origin(),
+                hint="compile the part that runs on each stream separately",
             )
         elif isinstance(owner, random.Random) and name in ("random", "getrandbits"):
             self.refusal = dice_refusal("Python's random module", self.recorder.origin())

@@ -36,6 +36,8 @@ MAX_OPS = 100_000
 # On made-up data these fail an assertion, which on CUDA cannot be caught.
 _NEED_REAL_DATA = (aten.masked_scatter.default, aten.masked_scatter_.default, aten.repeat_interleave.Tensor)
 _UNRECORDED = ("prim", "profiler")
+# Between a caller and its op. The last two are there under a default device.
+_DISPATCHERS = ("torch._", "torch.overrides", "torch.utils._device")
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,7 @@ class Recorder(TorchDispatchMode):
         self._refuse_unsupported(op, args, kwargs)
         if op is aten.lift_fresh.default:
             return self._record_literal(args[0])
+        args, kwargs = _blocking_if_to_host(op, args, kwargs)
         node_args, node_kwargs = _map_tensors((args, kwargs), self.node_of)
         if op is aten.as_strided.default and len(args) > 3 and not self.in_backward and self._is_input(node_args[0]):
             raise self._refusal("the model addresses an input by its storage offset", "use slicing or unfold")
@@ -237,7 +240,7 @@ class Recorder(TorchDispatchMode):
         fakes = leaves(result)
         expected = [Spec.of(fake) if isinstance(fake, torch.Tensor) else None for fake in fakes]
         for index, fake in enumerate(fakes):
-            if fake is not None and any(fake is earlier for earlier in fakes[:index]):
+            if expected[index] and any(fake is earlier for earlier in fakes[:index]):
                 fakes[index] = self.new_fake(Spec.of(fake))  # a shape function's shortcut
         if not any(expected) or node.target in _NEED_REAL_DATA:
             node.meta["workspace"] = 0
@@ -323,6 +326,15 @@ _RESHAPES_STORAGE = {
 }
 
 
+def _blocking_if_to_host(op: OpOverload, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    """The call by which the model waits for such a copy is no op, and so will not be in the graph."""
+    if op is aten.copy_.default and args[0].is_cpu:
+        return args[:2], {}
+    if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+        return args, {key: value for key, value in kwargs.items() if key != "non_blocking"}
+    return args, kwargs
+
+
 def _is_from_data(node: Node) -> bool:
     """Whether `node` is a tensor's `.data`, or a view of that."""
     storage = node.meta["storage"]
@@ -343,6 +355,6 @@ def _called_from(package: str) -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
-    while frame and frame.f_globals["__name__"].startswith((__name__, "torch._")):
+    while frame and frame.f_globals["__name__"].startswith((__name__, *_DISPATCHERS)):
         frame = frame.f_back
     return frame is not None and frame.f_globals["__name__"].startswith(package)
