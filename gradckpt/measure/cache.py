@@ -69,8 +69,12 @@ class Cache:
 
 
 _open_cache = cache(Cache)
+_for_this_process = cache(lambda machine: Cache(Path(os.devnull)))
 
 
 def cache_for(device: torch.device) -> Cache:
+    if device.type == "cuda" and torch.backends.cudnn.benchmark:
+        # Each process races cuDNN's algorithms anew, and the winners' workspaces and rounding differ.
+        return _for_this_process(machine_key(device))
     folder = os.environ.get("GRADCKPT_CACHE_DIR") or platformdirs.user_cache_dir("gradckpt")
     return _open_cache(Path(folder, f"{gradckpt.__version__}-{machine_key(device)}.ops"))

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from gradckpt import torch_private
 from gradckpt.errors import GradckptError, origin_of
 from gradckpt.measure.probe import same_bits
 from gradckpt.runtime.kernel import intercepting_fused_kernels
+from gradckpt.spec import Spec
 from gradckpt.trace import Trace
 from gradckpt.verify.alone import without_other_processes
+from gradckpt.verify.attention import TracedMasks
 from gradckpt.verify.fused import KernelChecker, SplitBatchNorms
 from gradckpt.verify.rehearsal import Outcome, Rehearsal
 
@@ -23,7 +26,7 @@ from gradckpt.verify.rehearsal import Outcome, Rehearsal
 # It may keep more where the plan itself needs more.
 _WINDOW_SHARE = 8
 _SMALLEST_WINDOW = 2**22
-_NOISE_MARGIN, _MOST_NOISE = 8, 0.01
+_NOISE_MARGIN, _MOST_NOISE, _MOST_REPEATS = 8, 0.01, 4
 _HINT = "compile the model again; if this text is fresh from the compiler, compile the model's blocks one by one"
 _FUSED_HINT = 'use kernels="aten", which needs neither Inductor nor a C++ compiler'
 
@@ -33,11 +36,13 @@ class Verdict:
     peak: int  # measured
     kernels: int = 0
     noise: float = 0.0  # how far the original is from itself, where its kernels are not deterministic
+    with_traced_masks: bool = False
 
     def __str__(self) -> str:
         match = f"match within the original's own noise ({self.noise:.0e})" if self.noise else "match bit for bit"
         kernels = f"{self.kernels} fused kernels match their aten ops; run as those, " * bool(self.kernels)
-        return f"{kernels}outputs, gradients, buffers and the random stream {match}"
+        masks = ", once the original keeps the attention masks that it has when traced" * self.with_traced_masks
+        return f"{kernels}outputs, gradients, buffers and the random stream {match}{masks}"
 
 
 def verify_program(trace: Trace, program: Any, fused: bool, peak: int, eager_peak: int) -> Verdict:
@@ -45,23 +50,29 @@ def verify_program(trace: Trace, program: Any, fused: bool, peak: int, eager_pea
     window = max(eager_peak // _WINDOW_SHARE, peak - 2 * eager_peak // _WINDOW_SHARE, _SMALLEST_WINDOW)
     with torch_private.isolated(), without_other_processes(trace), torch.no_grad():
         rehearsal = Rehearsal(trace)
-        checker = KernelChecker()
+        checker, masks = KernelChecker(), TracedMasks(trace.graph)
 
         def original(mode: Callable[[], Any]) -> Outcome:
-            with mode():
+            with mode(), masks.added():
                 return rehearsal.run_original(window)
+
+        def unfused(measure: bool = False) -> tuple[Outcome, int]:
+            with intercepting_fused_kernels(checker):
+                return rehearsal.run_program(program, measure)
 
         with _blaming("the model", "check that the model runs on these inputs"):
             expected = original(SplitBatchNorms if fused else contextlib.nullcontext)
         with _blaming("the generated code", _FUSED_HINT if fused else _HINT):
-            fused_peak = rehearsal.run_program(program, measure=True)[1] if fused else 0
-            with intercepting_fused_kernels(checker):
-                got, unfused_peak = rehearsal.run_program(program, measure=not fused)
+            # On CUDA the first run of a kernel takes memory for autotuning, which no later step needs.
+            runs_twice = fused or trace.device.type != "cpu"
+            got, measured = unfused(measure=not runs_twice)
+            measured = rehearsal.run_program(program, measure=True)[1] if runs_twice else measured
         noise = 0.0
         if _differing(got, expected):
             # A dispatch mode makes torch take the formulas that it takes when traced.
-            noise = _judge(got, expected, again=original(SplitBatchNorms if fused else _Unchanged))
-        return Verdict(fused_peak if fused else unfused_peak, len(checker.checked), noise)
+            again = partial(original, SplitBatchNorms if fused else _Unchanged)
+            noise = _judge(got, expected, again, lambda: unfused()[0], trace)
+        return Verdict(measured, len(checker.checked), noise, masks.were_added)
 
 
 class _Unchanged(torch_private.TorchDispatchMode):
@@ -69,18 +80,33 @@ class _Unchanged(torch_private.TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _judge(got: Outcome, expected: Outcome, again: Outcome) -> float:
+def _judge(
+    got: Outcome, expected: Outcome, original: Callable[[], Outcome], program: Callable[[], Outcome], trace: Trace
+) -> float:
     """Allows each tensor as much as the original differs from itself, and returns the typical such noise."""
-    own = {name: _distance(again.get(name), expected.get(name)) for name in _differing(again, expected)}
-    typical = min(statistics.median_low(own.values() or [0.0]), _MOST_NOISE)
-    for name in _differing(got, expected):
+    distances = _distances(got, expected)
+    rounded = [name for name, t in expected.items() if t is not None and (t.is_floating_point() or t.is_complex())]
+    own: dict[str, float] = {}
+    floor = 0.0
+    for _ in range(1 if trace.device.type == "cpu" else _MOST_REPEATS):
+        own |= {name: max(distance, own.get(name, 0.0)) for name, distance in _distances(original(), expected).items()}
+        # Sums taken in any order and then rounded to 16 bits differ only now and then, so a repeat may show nothing.
+        if trace.device.type != "cpu" and not floor and (own or _differing(program(), got)):
+            floor = _coarsest_rounding(trace)
+        typical = min(statistics.median_low(own.values() or [0.0]), _MOST_NOISE)
         # A gradient that is zero but for rounding, such as a bias's before a norm, is all noise.
-        allowed = _NOISE_MARGIN * max(own.get(name, 0.0), typical)
-        distance = _distance(got.get(name), expected.get(name))
-        if not (allowed and distance <= allowed and math.isfinite(distance)):
-            detail = _describe(got.get(name), expected.get(name))
-            raise GradckptError(f"{name} differs from the original's", detail=detail, hint=_HINT)
-    return typical
+        least = dict.fromkeys(rounded, max(_NOISE_MARGIN * typical, floor))
+        allowed = {name: max(_NOISE_MARGIN * own.get(name, 0.0), least.get(name, 0.0)) for name in distances}
+        wrong = [n for n, d in distances.items() if not (allowed[n] and d <= allowed[n] and math.isfinite(d))]
+        if not wrong:
+            return typical or statistics.median_low(distances.values())
+    detail = _describe(got.get(wrong[0]), expected.get(wrong[0]))
+    raise GradckptError(f"{wrong[0]} differs from the original's", detail=detail, hint=_HINT)
+
+
+def _coarsest_rounding(trace: Trace) -> float:
+    dtypes = {spec.dtype for node in trace.graph.nodes if isinstance(spec := node.meta.get("val"), Spec)}
+    return min(max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), _MOST_NOISE)
 
 
 @contextlib.contextmanager
@@ -103,6 +129,10 @@ def _differing(got: Outcome, expected: Outcome) -> list[str]:
         return ours is theirs if ours is None or theirs is None else same_bits(ours, theirs)
 
     return [name for name in expected | got if not same(got.get(name), expected.get(name))]
+
+
+def _distances(got: Outcome, expected: Outcome) -> dict[str, float]:
+    return {name: _distance(got.get(name), expected.get(name)) for name in _differing(got, expected)}
 
 
 def _distance(got: Tensor | None, expected: Tensor | None) -> float:
