@@ -71,7 +71,9 @@ class Planner:
             name_nodes(named, self.leaf_modules)
         self._graph, self._cuts = graph, cuts
         self.problem, self._has_searched = self.new_problem(), False
-        self.eager_seconds = Expander(self.problem).keep_all().seconds or self.problem.costs.launch  # with no ops
+        # Our rewrites add a few launches, which should not count as a slowdown. A step may also have no ops.
+        unfused = eager.seconds if self.fused else Expander(self.problem).keep_all().seconds
+        self.eager_seconds = unfused or self.problem.costs.launch
 
     def new_problem(self) -> Problem:
         setting = self.trace.device, self.options.reserve, bool(self.forward), self.fused
@@ -106,7 +108,7 @@ class Planner:
         if self.options.budget:
             return self._search().leanest()
         if self.options.slowdown is None:
-            return self._search().knee(self.eager_peak)
+            return self._search().knee(self.eager_peak, self.eager_seconds)
         seconds = (1 + self.options.slowdown) * self.eager_seconds * (1 + 1e-9)
         plan = self._search().leanest(seconds)
         if plan.seconds > seconds:

@@ -11,6 +11,9 @@ from torch import nn
 
 import gradckpt
 from gradckpt.measure.memory import peak_bytes
+from gradckpt.options import Options
+from gradckpt.planner import Planner
+from gradckpt.trace import trace_step
 
 DRY_RUN = Path(__file__).parents[1] / "examples/benchmarks/h100/dry_run.py"
 CAN_RUN = sys.platform == "linux" and (torch.version.cuda or "").startswith("13.")
@@ -57,7 +60,13 @@ def attention():
 
 def fused_stem():
     x = torch.empty(256, 8, 112, 112, device="cuda", memory_format=torch.channels_last)
-    assert_budget_holds(Stem().to("cuda", memory_format=torch.channels_last), x, 0.6)
+    model = Stem().to("cuda", memory_format=torch.channels_last)
+    assert_budget_holds(model, x, 0.6)
+    # A slowdown is against eager's own batch norm, which is far slower than the split one.
+    with torch.autocast("cuda", torch.bfloat16):
+        trace = trace_step(model, (x,))
+    fused, plain = (Planner(trace, Options(kernels=kernels)).eager_seconds for kernels in ("fused", "aten"))
+    assert fused == pytest.approx(plain, rel=0.05)
 
 
 def a_nearly_full_device():

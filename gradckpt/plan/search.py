@@ -35,7 +35,6 @@ class Search:
 
     def __post_init__(self) -> None:
         self.partitioner = Partitioner(self.problem, self.unreplayable)
-        self.eager_seconds = self.partitioner.keep_all.seconds or self.problem.costs.launch  # with no ops
         self._seeds = itertools.count()
 
     def within(
@@ -79,11 +78,11 @@ class Search:
             too_small = too_small if best.peak <= budget else budget
         return best
 
-    def knee(self, eager_peak: int) -> Plan:
+    def knee(self, eager_peak: int, eager_seconds: float) -> Plan:
         """The plan beyond which each 1% of eager's memory costs more than 1% of eager's time."""
 
         def cost(plan: Plan | Found) -> float:
-            return plan.peak / max(eager_peak, 1) + plan.seconds / self.eager_seconds
+            return plan.peak / max(eager_peak, 1) + plan.seconds / eager_seconds
 
         return self._cheapest(self.partitioner.keep_all, _GENTLE, _POLISH, cost)
 
