@@ -21,6 +21,7 @@ from gradckpt.runtime.kernel import Kernel, compile_together, kernel
 from gradckpt.runtime.primitives import batch_norm_apply
 from gradckpt.trace import trace_step
 from gradckpt.verify import verify_file
+from gradckpt.verify.fused import KernelChecker
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -154,6 +155,16 @@ def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):
     )
     with pytest.raises(gradckpt.GradckptError, match=r"fused kernel_\d+ differs from its aten ops"):
         verify_file(load_source(source), model, (batch(),))
+
+
+def test_a_sum_that_cancels_may_differ_by_its_noise_and_no_more(monkeypatch):
+    """Such as the gradient of a bias before a norm."""
+    fused, x = Kernel(lambda x: (x - x.mean([0])).sum([0]), [[0]], fused=True), torch.randn(999, 16)
+    assert not torch.allclose(fused(x), fused.body(x), rtol=0.01, atol=0)
+    assert torch.equal(*KernelChecker()(fused, [x], ()), fused.body(x))
+    monkeypatch.setattr(Kernel, "compiled", lambda *args: [fused.body(x) + 0.01])
+    with pytest.raises(gradckpt.GradckptError, match="differs from its aten ops"):
+        KernelChecker()(fused, [x], ())
 
 
 def test_without_a_compiler_the_error_offers_aten_kernels(monkeypatch):

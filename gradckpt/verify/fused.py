@@ -4,7 +4,8 @@ Each kernel is compared with its own aten ops, on the step's real data. And the 
 aten ops, must match the original bit for bit, once the original's batch norms are split as ours are.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from gradckpt import ops
 from gradckpt.errors import GradckptError
+from gradckpt.measure.probe import made_up
 from gradckpt.ops import aten
 from gradckpt.rewrite.batch_norm import as_native_backward, can_split
 from gradckpt.runtime.kernel import Kernel, Places
@@ -21,10 +23,10 @@ from gradckpt.torch_private import TorchDispatchMode
 
 # Where rounding lands on a tie or a threshold, an index or a mask bit differs outright.
 _FLIPPED_INTEGERS, _FLIPPED_FLOATS = 0.01, 0.001
-_SLICES = 16
+_SLICES, _NOISE_MARGIN = 16, 8
 
 
-def is_close(got: Tensor, expected: Tensor, roundoff: float) -> bool:
+def is_close(got: Tensor, expected: Tensor, roundoff: float, noise: float = 0.0) -> bool:
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return False
     if not expected.numel():
@@ -35,11 +37,27 @@ def is_close(got: Tensor, expected: Tensor, roundoff: float) -> bool:
             ours, theirs = ours.double(), theirs.double()
             if not torch.equal(ours.isnan(), theirs.isnan()):
                 return False
-            scale = float(theirs.nan_to_num(0, 0, 0).square().mean().sqrt())
-            wrong += int((~torch.isclose(ours, theirs, roundoff, roundoff * scale, equal_nan=True)).sum())
+            allowed = roundoff * float(theirs.nan_to_num(0, 0, 0).square().mean().sqrt()) + _NOISE_MARGIN * noise
+            wrong += int((~torch.isclose(ours, theirs, roundoff, allowed, equal_nan=True)).sum())
         else:
             wrong += int((ours != theirs).sum())
     return wrong <= (_FLIPPED_FLOATS if expected.is_floating_point() else _FLIPPED_INTEGERS) * expected.numel()
+
+
+def _noises(kernel: Kernel, args: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    """How far each result moves when the arguments are rounded the other way. A sum that cancels is nothing else."""
+
+    def nudged(seed: int, arg: Tensor) -> Tensor:
+        if not arg.is_floating_point():
+            return arg
+        return arg * (1 + torch.finfo(arg.dtype).eps * made_up(Spec.of(arg), seed).sign())
+
+    moved = kernel.plain(list(itertools.starmap(nudged, enumerate(args))), ())
+    # The median, since a few values jump where a mask flips.
+    return [
+        float((a - b).abs().nanmedian().nan_to_num(0, 0)) if a.is_floating_point() else 0
+        for a, b in zip(moved, expected)
+    ]
 
 
 def _roundoff(tensors: Sequence[Tensor]) -> float:
@@ -59,18 +77,22 @@ class KernelChecker:
             return kernel.plain(args, places)
         self.checked.add(key)
         # Running statistics are small, and are changed in place.
-        copied = [place for place, arg in enumerate(args) if place in places or arg.stride() == (1,)]
-        copies = [arg.clone() if place in copied else arg for place, arg in enumerate(args)]
+        vectors = [place for place, arg in enumerate(args) if arg.stride() == (1,) and place not in places]
+        copies = [arg.clone() if place in (*places, *vectors) else arg for place, arg in enumerate(args)]
         got = kernel.compiled(copies, places)
-        expected = kernel.plain(args, places)
+        expected = kernel.plain(args, ())
         roundoff = _roundoff([*args, *expected])
-        pairs = [*zip(got, expected), *((copies[place], args[place]) for place in copied)]
-        if not all(is_close(ours, theirs, roundoff) for ours, theirs in pairs):
+
+        def results_match(noises: Iterable[float]) -> bool:
+            return all(map(is_close, got, expected, itertools.repeat(roundoff), noises))
+
+        matches = results_match(itertools.repeat(0.0)) or results_match(_noises(kernel, args, expected))
+        if not (matches and all(is_close(copies[place], args[place], roundoff) for place in vectors)):
             raise GradckptError(
                 f"the fused {kernel.body.__name__} differs from its aten ops by more than rounding",
                 hint='compile with kernels="aten" (--kernels aten)',
             )
-        return expected
+        return [*(args[place].copy_(result) for place, result in zip(places, expected)), *expected[len(places) :]]
 
 
 class SplitBatchNorms(TorchDispatchMode):
