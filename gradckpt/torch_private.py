@@ -246,7 +246,7 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
     """Compiles `function` for exactly these shapes. Unlike torch.compile, the result checks no guards."""
     import torch._inductor
     from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.ir import StorageBox
+    from torch._inductor.ir import Loops, StorageBox
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -263,6 +263,12 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
         "realize_acc_reads_threshold": 128,
         "realize_opcount_threshold": 512,
     }
+
+    def store_before_pooling(box: Any) -> None:
+        """A norm and an activation are computed again for each place in a window. Windows of windows would explode."""
+        if isinstance(box.data, Loops) and box.data.inner_fn_opcount().num_ops > 32:
+            box.realize()
+
     with without_dispatch_modes(), torch.no_grad():
         with FakeTensorMode(shape_env=ShapeEnv()) as mode:
             inputs: list[Any] = [Spec.of(example).empty() for example in examples]
@@ -271,7 +277,7 @@ def compile_with_inductor(function: Callable, examples: Sequence[torch.Tensor]) 
             # Inductor caches a graph only in a context with a ShapeEnv, and only with its own table of decompositions.
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             mock.patch.dict(select_decomp_table()) as decompositions,
-            mock.patch.object(StorageBox, "realize_hint"),  # as the thresholds, for the input of a pool
+            mock.patch.object(StorageBox, "realize_hint", store_before_pooling),
         ):
             # It scatters into float32 zeros. Without it the gradient is gathered, in one pass.
             decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)

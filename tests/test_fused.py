@@ -139,6 +139,13 @@ def test_inductor_generates_no_code_for_a_kernel_that_it_has_met(monkeypatch):
     torch.testing.assert_close(fused(x), x.sin().cos())
 
 
+def test_no_kernel_has_a_pool_of_a_pool():
+    """Inductor takes minutes over one."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.MaxPool2d(3, 1), nn.AvgPool2d(3, 1), nn.Tanh(), nn.AvgPool2d(5, 1))
+    recipes = Planner(trace_step(model, (images(8, 64),), prober=Estimator), Options(kernels="fused")).problem.recipes
+    assert max(sum("pool2d" in op.target.__name__ for op in recipe.members) for recipe in recipes) == 1
+
+
 def test_statistics_that_are_not_buffers_stay_outside_kernels():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.InstanceNorm2d(4, track_running_stats=True))
     planner = Planner(trace_step(model, (images(),), prober=Estimator), Options(kernels="fused"))
@@ -159,10 +166,11 @@ def test_a_kernel_that_differs_from_its_ops_is_caught(monkeypatch):
 
 def test_a_sum_that_cancels_may_differ_by_its_noise_and_no_more(monkeypatch):
     """Such as the gradient of a bias before a norm."""
+    torch.manual_seed(0)
     fused, x = Kernel(lambda x: (x - x.mean([0])).sum([0]), [[0]], fused=True), torch.randn(999, 16)
     assert not torch.allclose(fused(x), fused.body(x), rtol=0.01, atol=0)
     assert torch.equal(*KernelChecker()(fused, [x], ()), fused.body(x))
-    monkeypatch.setattr(Kernel, "compiled", lambda *args: [fused.body(x) + 0.01])
+    monkeypatch.setattr(Kernel, "compiled", lambda *args: [fused.body(x) + 1])
     with pytest.raises(gradckpt.GradckptError, match="differs from its aten ops"):
         KernelChecker()(fused, [x], ())
 

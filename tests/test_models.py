@@ -204,6 +204,14 @@ def test_transformers(name, backward, searches):
     assert isinstance(fast(**inputs(4)[1]), transformers.utils.ModelOutput)
 
 
+def test_heads_that_share_keys_differ_only_by_rounding():
+    """Eager has no mask here and sums over the heads inside the kernel, but the trace has one."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, use_cache=False, **sizes)
+    tolerance = {"rtol": 1e-4, "atol": 1e-6}
+    assert_trains_like_eager(lambda: transformers.LlamaModel(config), text, tolerance=tolerance)
+
+
 def test_a_distribution_still_checks_its_arguments():
     distributions.Distribution.set_default_validate_args(True)  # torch.compile turns this off for the process
     fast = gradckpt.compile(Policy(), (images(),))

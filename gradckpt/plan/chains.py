@@ -173,8 +173,8 @@ class Chains:
                 source = self._source(value, packed)
                 if source is None or not admits(source) or (flops(source) and flops(last)):
                     continue
-                if last.target in _TWO_PASSES and source.target in _POOLS:
-                    continue  # each pass would search the windows again
+                if self.fused and source.target in _POOLS and not _has_room_for_a_pool(last, visited):
+                    continue
                 if tiled and arg not in (tiling.batched_arguments(op) or ()):
                     continue
                 if value.meta["backward"] == last.meta["backward"] and self._has_one_reader(value):
@@ -217,6 +217,11 @@ class Chains:
             return False
         large = [arg for arg in source.all_input_nodes if g.spec(arg).numel >= g.spec(value).numel]
         return len(large) == 1 and g.spec(large[0]).numel == g.spec(value).numel
+
+
+def _has_room_for_a_pool(last: Node, values: set[Node]) -> bool:
+    """A second pass, or a second pool, would go through each window again or have the result stored after all."""
+    return last.target not in _TWO_PASSES and not any(op.target in _POOLS for op in [last, *map(g.producer, values)])
 
 
 def _is_elementwise(op: Node) -> bool:

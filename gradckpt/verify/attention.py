@@ -2,6 +2,7 @@
 
 A model may look at a mask's values and leave it out if it hides nothing, or nothing but the future. It cannot look at
 a fake tensor, so the trace has the mask. On CUDA that picks another kernel, which rounds and drops out differently.
+On the CPU it matters only where heads share their keys, whose gradients are then summed outside the kernel.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +17,8 @@ from gradckpt import graph as g
 from gradckpt import ops
 from gradckpt.ops import aten
 
-_CUDA_KERNELS = (
+_KERNELS = (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
@@ -33,10 +35,10 @@ class TracedMasks:
         self.were_added = False
         self._masked: set[tuple] = set()
         self._unmasked: set[tuple] = set()
-        for node in g.find(graph, *_CUDA_KERNELS):
+        for node in g.find(graph, *_KERNELS):
             named = ops.named_arguments(node.target, node.args, node.kwargs)
             sizes = _sizes(g.spec(named["query"]), g.spec(named["key"]))
-            if named.get("attn_bias") is None:
+            if named.get("attn_bias", named.get("attn_mask")) is None:
                 self._unmasked.add((sizes, named.get("is_causal", False)))
             else:
                 self._masked.add(sizes)
@@ -56,7 +58,8 @@ class TracedMasks:
         **options: Any,
     ) -> Tensor:
         sizes = _sizes(query, key)
-        if attn_mask is not None or sizes not in self._masked or (sizes, is_causal) in self._unmasked:
+        is_as_traced = attn_mask is not None or sizes not in self._masked or (sizes, is_causal) in self._unmasked
+        if is_as_traced or (query.is_cpu and not options.get("enable_gqa")):
             return _attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
         self.were_added = True
         mask = query.new_ones(len(query), 1, *sizes[-2:], dtype=torch.bool)

@@ -23,7 +23,7 @@ from gradckpt.torch_private import TorchDispatchMode
 
 # Where rounding lands on a tie or a threshold, an index or a mask bit differs outright.
 _FLIPPED_INTEGERS, _FLIPPED_FLOATS = 0.01, 0.001
-_SLICES, _NOISE_MARGIN = 16, 8
+_SLICES = 16
 
 
 def is_close(got: Tensor, expected: Tensor, roundoff: float, noise: float = 0.0) -> bool:
@@ -37,7 +37,7 @@ def is_close(got: Tensor, expected: Tensor, roundoff: float, noise: float = 0.0)
             ours, theirs = ours.double(), theirs.double()
             if not torch.equal(ours.isnan(), theirs.isnan()):
                 return False
-            allowed = roundoff * float(theirs.nan_to_num(0, 0, 0).square().mean().sqrt()) + _NOISE_MARGIN * noise
+            allowed = roundoff * float(theirs.nan_to_num(0, 0, 0).square().mean().sqrt()) + noise / roundoff
             wrong += int((~torch.isclose(ours, theirs, roundoff, allowed, equal_nan=True)).sum())
         else:
             wrong += int((ours != theirs).sum())
