@@ -157,6 +157,26 @@ def test_the_caller_may_change_an_output_of_which_backward_has_a_copy():
     assert_loops_match(SavesACopyOfItsOutput, loop, budget="200%")
 
 
+class ChangesItsCopyInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, changed):
+        ctx.save_for_backward(*[x, x.clone()][:: 1 if changed == "original" else -1])
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        written, read = ctx.saved_tensors
+        written[:, 1:] += read[:, :-1]
+        return gradient * written, None
+
+
+@pytest.mark.parametrize("changed", ["copy", "original"])
+def test_a_saved_copy_stays_where_backward_writes_one_of_the_two(changed):
+    model = Between(lambda x: ChangesItsCopyInBackward.apply(x * 2, changed))
+    planner = planner_for(model, torch.randn(8, 32))
+    assert_plan_matches_eager(planner, Expander(planner.problem).keep_all())
+
+
 MASKS = {
     "causal": {"is_causal": True},
     "shared": {"attn_mask": torch.ones(32, 32, dtype=torch.bool).triu(-3)},

@@ -16,6 +16,8 @@ def drop_saved_copies(graph: Graph) -> None:
         original = g.argument(copy)
         is_saved = not copy.meta["backward"] and all(reader.meta.get("backward") for reader in g.readers(copy))
         is_ours = not (g.is_view(original) or g.external(original) or original in outputs)
-        if is_saved and is_ours and g.spec(copy) == g.spec(original):
+        # An op that writes one of the two may read the other.
+        is_written = any(user.target is g.updated and user.meta["backward"] for user in [*copy.users, *original.users])
+        if is_saved and is_ours and not is_written and g.spec(copy) == g.spec(original):
             copy.replace_all_uses_with(original)
             graph.erase_node(copy)
