@@ -52,6 +52,16 @@ def test_a_model_that_is_another_at_a_smaller_batch_is_compared_at_full_size(kin
     assert not compile_source(kind(depth=8), (images(32, 32),), budget="55%").verdict.batch
 
 
+class MixesSamples(Net):
+    def forward(self, x, partners):
+        return super().forward(x + x[partners])
+
+
+def test_inputs_that_index_the_batch_are_compared_at_full_size(little_room):
+    inputs = images(32, 32), torch.arange(32).flip(0)
+    assert not compile_source(MixesSamples(depth=8), inputs, budget="55%").verdict.batch
+
+
 def test_the_original_keeps_less_at_a_time_where_there_is_less_room(monkeypatch):
     model, x = nn.Sequential(*(nn.Tanh() if i % 2 else nn.Linear(64, 64) for i in range(240))), torch.randn(1, 4096, 64)
     compilation = compile_source(model, (x,), budget="10%")

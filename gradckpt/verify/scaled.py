@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from gradckpt.batches import Batches
 from gradckpt.errors import GradckptError
 from gradckpt.measure.room import free_bytes, is_out_of_memory, release_cached
@@ -23,11 +25,18 @@ def verify_plan(planner: Planner, plan: Plan, program: CheckpointedModule) -> Ve
     release_cached(trace.device)
     whole = size = next((len(tensor) for tensor in trace.call.tensors if tensor.dim()), 0)
     needed, free = plan.peak + working_bytes(trace), free_bytes(trace.device)
-    while (size := size // 2) >= _LEAST_BATCH:
+    least = max([_LEAST_BATCH, *(_rows_indexed(tensor, whole) for tensor in trace.call.tensors)])
+    while (size := size // 2) >= least:
         if needed * size <= free * whole and (verdict := _at_batch(planner, plan, size)):
             return replace(verdict, peak=measure_program(trace, program), batch=size)
     # What is needed is an estimate, and errs high.
     return verify_program(trace, program, planner.fused, plan.peak, planner.eager_peak)
+
+
+def _rows_indexed(tensor: torch.Tensor, batch: int) -> int:
+    """The batch that an input needs if it holds indices into it, as a graph's edges do. On CUDA a miss is fatal."""
+    is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.numel()
+    return largest + 1 if is_index and (largest := int(tensor.max())) <= batch else 0
 
 
 def _at_batch(planner: Planner, plan: Plan, size: int) -> Verdict | None:
