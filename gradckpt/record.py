@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from gradckpt.errors import GradckptError
 from gradckpt.measure.cache import digest
+from gradckpt.ops import aten
 from gradckpt.options import Options
 from gradckpt.trace import Trace
 
@@ -34,7 +35,10 @@ def outline(trace: Trace) -> str:
     calls = [node for node in trace.graph.nodes if node.op == "call_function"]
     numbers = {node: index for index, node in enumerate([*trace.values, *trace.seeds.values(), *calls])}
     nodes = [*calls, trace.graph.output_node()]
-    return digest(repr([(_target(node), [numbers[arg] for arg in node.all_input_nodes]) for node in nodes]))
+    wiring = [(_target(node), [numbers[arg] for arg in node.all_input_nodes]) for node in nodes]
+    # Plans of version 0.1.0 give an in-place activation's name to the copy of its input, so they must not carry over.
+    has_copies = any(node.target is aten.clone.default and node.next.args[:1] == node.args for node in calls)
+    return digest(repr(wiring) + "copies" * has_copies)
 
 
 def _target(node: Any) -> str:
