@@ -14,12 +14,16 @@ _AIM = 0.99  # a guess that is just too large costs another trial
 _FAR_ENOUGH = 0.8  # the slope between closer sizes would mostly show the planner's luck
 
 
+def batch_size(call: Flattened) -> int:
+    return next((len(tensor) for tensor in call.tensors if tensor.dim()), 0)
+
+
 class Batches:
     """The batch is the first dimension of the first input, and of every other input where that is as long."""
 
     def __init__(self, args: Sequence, kwargs: dict[str, Any] | None) -> None:
         self.call = Flattened((tuple(args), kwargs or {}))
-        self.example_size = next((len(tensor) for tensor in self.call.tensors if tensor.dim()), 0)
+        self.example_size = batch_size(self.call)
         if not self.example_size:
             raise GradckptError("the inputs have no batch to enlarge", hint="give an input with the batch first")
         batched = list(filter(self._is_batched, self.call.tensors))

@@ -43,6 +43,10 @@ def is_attention(target: Any) -> bool:
     return name_of(target).startswith("_scaled_dot_product")
 
 
+def is_backward(target: Any) -> bool:
+    return name_of(target).endswith("backward")
+
+
 @cache
 def is_pointwise(target: Any) -> bool:
     is_activation = is_aten(target) and name_of(target).rstrip("_").removesuffix("_backward") in _ACTIVATIONS

@@ -7,9 +7,8 @@ from training import FORMS, Net, images, measured_peak, step_memory
 
 import gradckpt
 from gradckpt.compiler import compile_source
-from gradckpt.measure.probe import Prober
 from gradckpt.planner import Planner
-from gradckpt.spec import Spec
+from gradckpt.runtime.kernel import Kernel
 from gradckpt.verify import verify_file
 
 ROOM = 8 * 2**20  # at a batch of 32 and 32x32, for eight of Net's activations
@@ -74,10 +73,15 @@ def test_the_original_keeps_less_at_a_time_where_there_is_less_room(monkeypatch)
     assert peak() < 0.9 * with_room
 
 
-def test_a_check_that_runs_out_of_memory_fails_only_this_time():
-    def exhausted(fresh, results):
+def test_a_kernel_that_runs_out_of_memory_is_left_out_this_time_only(monkeypatch, tmp_path):
+    def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    prober, spec = Prober(torch.device("cpu")), Spec.of(torch.ones(3))
-    assert not prober.measure("checked neg", torch.neg, ([spec], {}), [spec], exhausted).agrees
-    assert prober.measure("checked neg", torch.neg, ([spec], {}), [spec], lambda fresh, results: True).agrees
+    def leanest():
+        return compile_source(Net(depth=2), (images(16, 32),), budget="min").source
+
+    monkeypatch.setenv("GRADCKPT_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(Kernel, "_by_tiles", exhausted)
+        assert "tiles=" not in leanest()
+    assert "tiles=" in leanest()

@@ -12,7 +12,9 @@ from torch.fx import Node
 from gradckpt import graph as g
 from gradckpt import ops, runtime, torch_private
 from gradckpt.emit import spelling
+from gradckpt.errors import GradckptError
 from gradckpt.measure.probe import Prober, leaves, same_bits
+from gradckpt.measure.room import is_out_of_memory
 from gradckpt.plan.recipes import Recipe, Use, arguments_of
 from gradckpt.plan.tiling import for_any_rows
 from gradckpt.runtime.kernel import compile_together
@@ -128,8 +130,13 @@ def measure_recipe(prober: Prober, recipe: Recipe, in_place: bool = False) -> in
     name = f"{ops.name_of(recipe.members[-1].target)}\n{text}\n{own_check and own_check.args}"
     check = None if recipe.fused else tiles_agree if recipe.tiling else own_check
     specs = [g.spec(argument) for argument in arguments], _options(recipe, in_place)
-    measured = prober.measure(name, lambda *args, **options: kernel()(*args, **options), specs, expected, check)
     optional = recipe.is_kernel or g.is_alternative(recipe.members[-1])
+    try:
+        measured = prober.measure(name, lambda *args, **options: kernel()(*args, **options), specs, expected, check)
+    except GradckptError as error:
+        if optional and is_out_of_memory(error):
+            return None
+        raise
     if optional and not (measured.agrees and measured.results in (None, expected)):
         return None
     return recipe.workspace if measured.results is None else measured.workspace

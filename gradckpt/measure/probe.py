@@ -107,8 +107,6 @@ class Prober:
                 with torch_private.without_dispatch_modes(), untouched_rng(self.device):
                     entry = self._run(run, arguments, expected, check)
             except torch.OutOfMemoryError as error:
-                if check is not None:
-                    return Measurement(agrees=False)  # the plan can do without it
                 raise self._too_large(name, op_bytes(arguments, expected)) from error
             if entry[1] is not None:  # a failure may not come again
                 self.cache.put(key, entry)

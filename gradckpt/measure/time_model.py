@@ -66,7 +66,7 @@ def flops(op: Node) -> int:
     if op.target in _MATRIX_PRODUCTS:
         return 2 * g.spec(op).numel * g.spec(g.argument(op, _MATRIX_PRODUCTS[op.target])).shape[-1]
     if ops.is_attention(op.target):
-        backward = ops.name_of(op.target).endswith("backward")
+        backward = ops.is_backward(op.target)
         query, key = (g.spec(g.argument(op, index + backward)) for index in (0, 1))
         return 2 * (5 if backward else 2) * query.numel * key.shape[-2]
     return 0
@@ -104,7 +104,7 @@ def passes(hardware: Hardware, op: Node) -> float:
 def read_arguments(op: Node) -> list[Node]:
     if op.target is aten.convolution_backward.default and not op.args[10][1]:
         return [g.argument(op), g.argument(op, 2)]
-    if "pool" in ops.name_of(op.target) and ops.name_of(op.target).endswith("backward"):
+    if "pool" in ops.name_of(op.target) and ops.is_backward(op.target):
         return [arg for arg in op.all_input_nodes if arg is not op.args[1]]
     return op.all_input_nodes
 

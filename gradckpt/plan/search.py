@@ -70,6 +70,8 @@ class Search:
         if seconds == math.inf:
             return self._cheapest(self.partitioner.within(0), _STEEP, _POLISH_LEANEST, cost)
         best = self._cheapest(self.partitioner.keep_all, (_GENTLE[0], _STEEP[0]), _POLISH, cost)
+        if best.seconds > seconds:  # its kernels were refused, and it is too slow without them
+            best = min(best, confirmed(self.partitioner.keep_all), key=cost)
         # A descent passes each size in haste, so a slower look at a smaller one may still be in time.
         too_small = int(0.7 * best.peak)
         for _ in range(0 if self.problem.by_autograd or best.seconds > seconds else _BISECTIONS):

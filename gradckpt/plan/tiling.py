@@ -63,7 +63,7 @@ def batched_arguments(op: Node) -> list[Node] | None:
         return None if unbatched else _only_at(op, _BY_SAMPLE[op.target])
     if op.target is aten.convolution_backward.default:
         return _only_at(op, (0, 1)) if list(op.args[10]) == [True, False, False] else None
-    if ops.is_attention(op.target) and ops.name_of(op.target).endswith("backward"):
+    if ops.is_attention(op.target) and ops.is_backward(op.target):
         if ops.named_arguments(op.target, op.args, op.kwargs)["dropout_p"]:
             return None  # it is drawn again from a seed, by each element's place in the whole batch
         return [arg for arg in op.all_input_nodes if len(g.spec(arg).shape) > 2 and g.spec(arg).shape[0] > 1]

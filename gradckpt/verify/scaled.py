@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from gradckpt.batches import Batches
+from gradckpt.batches import Batches, batch_size
 from gradckpt.errors import GradckptError
 from gradckpt.measure.room import free_bytes, is_out_of_memory, release_cached
 from gradckpt.plan.schedule import Plan
@@ -23,7 +23,7 @@ def verify_plan(planner: Planner, plan: Plan, program: CheckpointedModule) -> Ve
         return verdict
     trace = planner.trace
     release_cached(trace.device)
-    whole = size = next((len(tensor) for tensor in trace.call.tensors if tensor.dim()), 0)
+    whole = size = batch_size(trace.call)
     needed, free = plan.peak + working_bytes(trace), free_bytes(trace.device)
     least = max([_LEAST_BATCH, *(_rows_indexed(tensor, whole) for tensor in trace.call.tensors)])
     while (size := size // 2) >= least:
