@@ -76,8 +76,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def version_of(value: object) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+def version_of(value: Any) -> int:
+    try:
+        return value._version
+    except (AttributeError, RuntimeError):  # no tensor, or an inference tensor
+        return 0
 
 
 def mark_as_parameter(fake: Any) -> None:

@@ -1,5 +1,6 @@
 """The `scheduled` form: each `jojo_N` has a companion that holds its replays and its gradient ops."""
 
+import itertools
 from collections.abc import Sequence
 
 from torch.fx import Node
@@ -19,9 +20,9 @@ from gradckpt.units import format_bytes
 def emit_scheduled(plan: Plan) -> tuple[list[list[str]], list[str]]:
     """The class's methods, and the kernels that they call."""
     writer = _Writer(plan)
-    methods = [writer.driver()]
     forwards = [writer.forward(segment) for segment in range(plan.problem.segments)]
     backwards = [writer.backward(segment) for segment in reversed(range(plan.problem.segments))]
+    methods = [writer.driver()]
     for pair in zip(forwards, reversed(backwards)):
         methods += pair
     return methods, writer.kernels.definitions()
@@ -41,6 +42,7 @@ class _Writer:
         self.titles = [title for _, title in spans]
         self.sources = gradient_sources(self.problem.graph) if len(self.problem.seeds) > 1 else {}
         self.stored: set[Node] = set()  # the values in the frame
+        self.read: set[int] = set()  # the `input_vars` that the backwards written so far ask the frame for
         # The markers hold on to outputs and gradients for the caller's sake; the frame need not.
         self.released: list[list[Node]] = [[] for _ in plan.steps]
         read_later: set[Node] = set()
@@ -76,8 +78,10 @@ class _Writer:
             lines += spelling.wrapped(f"{start}, trains=[", trains, "])") if trains else [f"{start})"]
         with_gradient = {seed.meta["index"] for seed in self.problem.seeds}
         constant = [index for index in range(len(self.outputs)) if index not in with_gradient]
-        start = f"return step.outputs({f'constant={constant}, ' * bool(constant)}replayed=["
-        lines += spelling.wrapped(start, map(str, self._replayed()), "])")
+        lists = {"constant": constant} if constant else {}
+        lists |= {"read": sorted(self.read), "replayed": self._replayed()}
+        options = (spelling.wrapped(f"{key}=[", map(str, indices), "],", 12) for key, indices in lists.items())
+        lines += ["return step.outputs(", *spelling.indented(itertools.chain(*options)), ")"]
         return spelling.function("forward_(self, input_vars)", "", lines)
 
     def _replayed(self) -> list[int]:
@@ -110,6 +114,7 @@ class _Writer:
                 )
         changing = {v.meta["index"]: body.name(v) for v in body.externals if v in self.changed_in_backward}
         checked = sorted((v.meta["index"], body.name(v)) for v in body.externals if v not in self.changed_in_backward)
+        self.read.update(index for index, _ in checked)
         arguments = [str(index) for index, _ in checked]
         for keyword, state in self.unguarded.items():
             indices = sorted(v.meta["index"] for v in body.externals if v in state)

@@ -25,7 +25,7 @@ class Frame:
         self.outputs: list[Tensor] = []
         self._values: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}  # what forward left, for as long as another backward may need it
-        self._versions: list[int] = []
+        self._versions: dict[int, int] = {}
         self._witness = Witness()
         self._gradients: list[Tensor | None] = []
         self._ignored: set[int] = set()
@@ -67,9 +67,10 @@ class Frame:
     def if_reached(self, gradient: Tensor, *outputs: int) -> Tensor | None:
         return None if self._ignored.issuperset(outputs) else gradient
 
-    def end_forward(self, replayed: Sequence[int] | None) -> list[Tensor]:
-        self._versions = list(map(torch_private.version_of, self.input_vars))
-        tensors = {index: each for index, each in enumerate(self.input_vars) if isinstance(each, Tensor)}
+    def end_forward(self, read: Sequence[int] | None, replayed: Sequence[int] | None) -> list[Tensor]:
+        watched = {index: self.input_vars[index] for index in (range(len(self.input_vars)) if read is None else read)}
+        self._versions = {index: torch_private.version_of(each) for index, each in watched.items()}
+        tensors = {index: each for index, each in watched.items() if isinstance(each, Tensor)}
         # Gradient ops read a weight's memory as it is by then, just as eager's do.
         self._witness.watch(tensors, values_of=tensors if replayed is None else replayed)
         self._kept, self._values = self._values, {}
@@ -115,10 +116,8 @@ class _Segment(torch.autograd.Function):
 
 class _Outputs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, frame: Frame, constant: Sequence[int], replayed: Sequence[int] | None, token: Tensor
-    ) -> tuple:
-        outputs = frame.end_forward(replayed)
+    def forward(ctx: Any, frame: Frame, constant: Sequence[int], watched: tuple, token: Tensor) -> tuple:
+        outputs = frame.end_forward(*watched)
         ctx.frame, ctx.device = frame, token.device
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[index] for index in constant))
@@ -151,10 +150,14 @@ class Step:
         self._token = _Segment.apply(self._frame, jojo, backward, self._token, *trained)
 
     def outputs(
-        self, constant: Sequence[int] = (), inner: Sequence[int] = (), replayed: Sequence[int] | None = None
+        self,
+        constant: Sequence[int] = (),
+        inner: Sequence[int] = (),
+        read: Sequence[int] | None = None,
+        replayed: Sequence[int] | None = None,
     ) -> list[Tensor]:
-        """Those at `constant` need no gradient. Replays read the `input_vars` at `replayed`, by default any.
+        """Those at `constant` need no gradient. Backward reads the `input_vars` at `read`, and replays from `replayed`.
 
-        Files of format 1 pass `inner`, which the trace knows better.
+        Files of format 1 name neither, so all are watched. They pass `inner`, which the trace knows better.
         """
-        return list(_Outputs.apply(self._frame, constant, replayed, self._token))
+        return list(_Outputs.apply(self._frame, constant, (read, replayed), self._token))
