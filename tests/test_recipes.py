@@ -89,6 +89,12 @@ def test_a_whole_block_is_replayed_by_tiles():
         assert_plan_matches_eager(planner, with_recipe(planner, recipe))
 
 
+def test_the_halves_of_a_convolutions_backward_are_one_call_where_there_is_room():
+    roomy, lean = (compile_source(Net(), (images(16, 32),), budget=budget) for budget in ("200%", "min"))
+    assert roomy.source.count("[True, True, False])") >= 2 > lean.source.count("[True, True, False])")
+    assert roomy.verdict.peak <= roomy.plan.peak
+
+
 def test_no_opposite_convolution_where_it_would_be_too_large():
     model = nn.Sequential(
         nn.PReLU(), nn.ConvTranspose2d(4, 4, 2, dilation=2, output_padding=1), nn.Flatten(), nn.Tanh()

@@ -11,6 +11,7 @@ from gradckpt.emit import spelling
 from gradckpt.emit.kernels import KernelTable, result_names, returned
 from gradckpt.emit.layouts import takes_any_layout
 from gradckpt.emit.scope import Scope, module_span
+from gradckpt.plan.joining import with_halves_joined
 from gradckpt.plan.recipes import WRITES_TO_OUT, Recipe, arguments_of
 from gradckpt.plan.schedule import Plan
 from gradckpt.rewrite.ignored_outputs import gradient_sources
@@ -19,7 +20,7 @@ from gradckpt.units import format_bytes
 
 def emit_scheduled(plan: Plan) -> tuple[list[list[str]], list[str]]:
     """The class's methods, and the kernels that they call."""
-    writer = _Writer(plan)
+    writer = _Writer(*with_halves_joined(plan))
     forwards = [writer.forward(segment) for segment in range(plan.problem.segments)]
     backwards = [writer.backward(segment) for segment in reversed(range(plan.problem.segments))]
     methods = [writer.driver()]
@@ -29,8 +30,8 @@ def emit_scheduled(plan: Plan) -> tuple[list[list[str]], list[str]]:
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.problem = plan, plan.problem
+    def __init__(self, plan: Plan, joined: set[int]) -> None:
+        self.plan, self.problem, self.joined = plan, plan.problem, joined
         self.kernels = KernelTable()
         self.outputs, _ = g.outputs_and_gradients(self.problem.graph)
         own_ops: list[list[Node]] = [[] for _ in range(self.problem.segments)]
@@ -140,8 +141,14 @@ class _Body:
         self.local: dict[Node, bool] = {}  # and whether the frame lacks it
         self.externals: dict[Node, None] = {}
         self.ending = {value for index in self.indices for value in writer.released[index]}
-        for index in self.indices[:-1]:
-            self._step(writer.plan.steps[index], writer.plan.freed[index], writer.released[index])
+        indices = iter(self.indices[:-1])
+        for index in indices:
+            if index in writer.joined:
+                self._joined(writer.plan.steps[index : index + 2])
+                self._release([*writer.released[index], *writer.released[next(indices)]])
+            else:
+                self._step(writer.plan.steps[index], writer.plan.freed[index])
+                self._release(writer.released[index])
 
     def name(self, value: Node) -> str:
         return self.scope(g.external(value) or value)
@@ -176,7 +183,7 @@ class _Body:
                 self.local[value] = ends_here
                 self.lines.append(f"{self.name(value)} = {source}")
 
-    def _step(self, recipe: Recipe, freed: list[Node], released: list[Node]) -> None:
+    def _step(self, recipe: Recipe, freed: list[Node]) -> None:
         self._fetch(recipe.inputs)
         op = recipe.members[-1]
         into = recipe.overwrites if recipe.overwritten in freed else None
@@ -191,6 +198,17 @@ class _Body:
             text = self._call(op, into)
         self.lines.append(text + spelling.note(op, next(iter(returned(recipe)), None)))
         self.local |= dict.fromkeys(returned(recipe), True)
+
+    def _joined(self, halves: list[Recipe]) -> None:
+        for_input, for_weights = sorted(halves, key=lambda half: "joined" in half.members[0].meta)
+        [op], [gradient] = for_weights.members, for_input.outputs
+        self._fetch([*for_weights.inputs, *for_input.inputs])
+        names = self.name(gradient) + result_names(op, self.name).removeprefix("_")
+        text = spelling.call(op.target, (*op.args[:-1], [True, *op.args[-1][1:]]), {}, self.expression)
+        self.lines.append(f"{names} = {text}{spelling.note(op, gradient)}")
+        self.local |= dict.fromkeys([gradient, *for_weights.outputs], True)
+
+    def _release(self, released: list[Node]) -> None:
         for value in released:
             del self.local[value]
         if released:

@@ -21,6 +21,7 @@ def split_convolution_backward(graph: Graph) -> None:
     any_layout = with_callers_layout(graph)
     for node in g.find(graph, aten.convolution_backward.default):
         items = {item.args[1]: item for item in g.results(node) if item.users}
+        halves = []
         for part in ({1, 2}, {0}):
             mask = [index in part and index in items for index in range(3)]
             if not any(mask):
@@ -29,6 +30,7 @@ def split_convolution_backward(graph: Graph) -> None:
             mask[1] = mask[1] or (mask[2] and node.args[-1][1])
             specs = [spec if wanted else None for spec, wanted in zip(node.meta["val"], mask)]
             half = g.add_before(node, node.target, (*node.args[:-1], mask), specs)
+            halves.append(half)
             for result in g.results(half):
                 if result.args[1] in items:
                     items[result.args[1]].replace_all_uses_with(result)
@@ -36,6 +38,8 @@ def split_convolution_backward(graph: Graph) -> None:
                 # A transposed convolution's result follows its input's layout, where this op's follows the forward's.
                 is_safe = g.root(g.argument(half)) not in any_layout
                 offer_stand_in(half, unless=_offer_transposed(half) if is_safe else None)
+        if len(halves) == 2:
+            halves[0].meta["joined"] = g.results(halves[1])[0], node.meta["workspace"]
         g.erase_op(node)
 
 
